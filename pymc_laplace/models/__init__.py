@@ -1,0 +1,1 @@
+"""Design matrices, and the builders that turn them into plain PyMC models."""

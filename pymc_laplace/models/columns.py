@@ -1,0 +1,155 @@
+"""Read one column as numbers or as levels, and say what is wrong when it is neither."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+# Each level of a predictor costs a dense column and a coefficient.
+MAX_TEXT_LEVELS = 100
+
+_NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+_TIME_KINDS = {"date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period"}
+_NUMBER = r"[-+−(]?[$€£¥]?\s?[-+−]?[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\s?[%$€£)]?"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = (
+    rf"(?:\d{{1,4}}[-/. ](?:\d{{1,2}}|{_MONTH})[-/. ]\d{{1,4}}|{_MONTH} \d{{1,2}},? \d{{4}})"
+    r"(?:[ T].*)?"
+)
+_AS_CATEGORY = "If these are meant as categories, say so with .astype('category')."
+
+
+def examples(values: Iterable, most: int = 5) -> str:
+    """List the first few values for a message."""
+    shown = pd.Index(list(values), dtype=object).tolist()
+    shown = [value.item() if isinstance(value, np.generic) else value for value in shown]
+    return ", ".join(map(repr, shown[:most])) + (", ..." if len(shown) > most else "")
+
+
+def is_categorical(column: pd.Series) -> bool:
+    """Tell whether the user has declared the column to hold categories."""
+    return isinstance(column.dtype, pd.CategoricalDtype)
+
+
+def is_numeric(column: pd.Series) -> bool:
+    """Tell whether the column holds real numbers or booleans, whatever its dtype."""
+    return column.dtype.kind in "biuf" or pd.api.types.infer_dtype(column) in _NUMBER_KINDS
+
+
+def refuse_rows(bad: np.ndarray, index: pd.Index, problem: str, remedy: str) -> None:
+    """Raise an error that names the rows flagged in `bad`, if there are any."""
+    if bad.any():
+        count = int(bad.sum())
+        rows = examples(index[bad][:6])
+        where = f"row {rows}" if count == 1 else f"{count} rows: {rows}"
+        raise ValueError(f"{problem} in {where}. {remedy}")
+
+
+def require_finite(values: np.ndarray, index: pd.Index, what: str) -> None:
+    """Refuse NaN and infinities."""
+    problem = f"{what} is missing or infinite"
+    refuse_rows(~np.isfinite(values), index, problem, "Fill in the values or drop those rows.")
+
+
+def require_present(column: pd.Series, what: str) -> None:
+    """Refuse missing values."""
+    remedy = "Fill in the values or drop those rows."
+    refuse_rows(column.isna().to_numpy(), column.index, f"{what} is missing", remedy)
+
+
+def to_numbers(column: pd.Series, what: str) -> np.ndarray:
+    """Return the column as finite floats."""
+    if is_categorical(column):
+        column = column.astype(object)
+    if not is_numeric(column):
+        raise ValueError(
+            f"{what} must be numeric, but holds {examples(column.dropna().unique()[:6])}. "
+            "Convert it, for example with pd.to_numeric."
+        )
+    values = column.to_numpy(dtype=np.float64, na_value=np.nan)
+    require_finite(values, column.index, what)
+    return values
+
+
+def find_levels(column: pd.Series, what: str) -> pd.Index:
+    """Return the values that occur: in a categorical's own order, otherwise sorted."""
+    require_present(column, what)
+    if is_categorical(column):
+        return pd.Index(column.cat.remove_unused_categories().cat.categories.tolist())
+    values = column.unique().tolist()
+    text = [value for value in values if isinstance(value, str)]
+    if 0 < len(text) < len(values):
+        other = next(value for value in values if not isinstance(value, str))
+        raise ValueError(
+            f"{what} mixes text, such as {text[0]!r}, with values such as {other!r}. "
+            "Convert it to one type."
+        )
+    _refuse_misspellings(column, text, what)
+    return pd.Index(sorted(values), tupleize_cols=False)
+
+
+def find_predictor_levels(column: pd.Series, what: str, rows: int) -> pd.Index:
+    """Return a predictor's levels, unless it only looks categorical by accident.
+
+    `column` may be an extract that has every level of a column of `rows` rows.
+    """
+    if is_categorical(column):
+        return find_levels(column, what)
+    kind = pd.api.types.infer_dtype(column)
+    if kind == "complex":
+        raise ValueError(f"Complex data not supported: {what} must hold real numbers.")
+    text = pd.Series(column.dropna().unique(), dtype=object).map(str).astype(object)
+    stripped = text.str.strip()
+    if kind in _TIME_KINDS or stripped.str.fullmatch(_DATE).mean() > 0.5:
+        raise ValueError(
+            f"{what} holds dates or times ({examples(text, 2)}). Convert them to a number, such "
+            "as days since a start, or to a category, such as the month."
+        )
+    numeric = stripped.str.fullmatch(_NUMBER).to_numpy(dtype=bool)
+    if numeric.mean() > 0.5:
+        odd = text[pd.to_numeric(text, errors="coerce").isna()]
+        raise ValueError(
+            f"{what} holds numbers read as text ({examples(odd if len(odd) else text, 3)}). "
+            "Convert it with pd.to_numeric, or read the file with the right decimal=, thousands= "
+            f"and na_values=. {_AS_CATEGORY}"
+        )
+    # Ten levels can be genuine in a table of any length.
+    if len(text) > min(MAX_TEXT_LEVELS, max(10, rows // 2)):
+        raise ValueError(
+            f"{what} has at least {len(text)} different values in {rows} rows "
+            f"({examples(text, 3)}), so it looks like an ID or free text. Drop it, or pass it as "
+            f"groups= if rows share its values. {_AS_CATEGORY}"
+        )
+    return find_levels(column, what)
+
+
+def to_codes(column: pd.Series, levels: pd.Index, what: str) -> np.ndarray:
+    """Return each row's position in `levels`, or -1 for a value that is not among them."""
+    require_present(column, what)
+    codes, values = pd.factorize(column)
+    # As objects, so that values match as they do in Python: 1, 1.0 and True are one level.
+    position = {level: code for code, level in enumerate(levels.tolist())}
+    return np.array([position.get(value, -1) for value in values.tolist()], dtype=np.int64)[codes]
+
+
+def as_coordinate(levels: pd.Index) -> np.ndarray:
+    """Return labels that netCDF can hold: anything but numbers and booleans becomes text."""
+    if levels.dtype.kind in "biuf":
+        return levels.to_numpy()
+    return np.array([str(level) for level in levels])
+
+
+def _refuse_misspellings(column: pd.Series, text: list[str], what: str) -> None:
+    spellings: dict[str, list[str]] = {}
+    for value in text:
+        spellings.setdefault(" ".join(value.split()).casefold(), []).append(value)
+    if "" in spellings:
+        blank = column.isin(spellings[""]).to_numpy(dtype=bool)
+        refuse_rows(blank, column.index, f"{what} is blank", "Fill it in or drop those rows.")
+    for variants in spellings.values():
+        if len(variants) > 1:
+            raise ValueError(
+                f"{what} has values that differ only in case or spacing: {examples(variants)}. "
+                "Unify them, for example with .str.strip().str.lower(). If they do differ, say "
+                "so with .astype('category')."
+            )

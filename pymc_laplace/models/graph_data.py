@@ -1,0 +1,34 @@
+"""Put a design's arrays into the model in context."""
+
+from typing import Any
+
+import pymc as pm
+import pytensor
+from pytensor.graph import Variable
+from scipy import sparse
+
+from pymc_laplace.bridge.lazy import LazyRows
+from pymc_laplace.models.containers import library
+
+# Smaller arrays are copied, so that the model is safe from later changes to the user's array.
+_BORROW_FROM_BYTES = 2**25
+
+
+def add_data(name: str, values: Any, dims: tuple[str, ...]) -> Variable:
+    """Add an array as `pm.Data` does, but without its copy and its search for NaN.
+
+    Sparse and Dask arrays are only leaves of the graph, since a result cannot hold them.
+    """
+    if library(values) == "dask":
+        return LazyRows(values)()
+    if sparse.issparse(values):
+        from pytensor.sparse import as_sparse_variable
+
+        # A constant, because nutpie cannot pass a shared sparse matrix.
+        return as_sparse_variable(values, name=name)
+    model = pm.modelcontext(None)
+    variable = pytensor.shared(values, name, borrow=values.nbytes >= _BORROW_FROM_BYTES)
+    if dims[0] not in model.dim_lengths:
+        model.add_coord(dims[0], length=variable.shape[0])
+    model.register_data_var(variable, dims=dims)
+    return variable
