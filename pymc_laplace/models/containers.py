@@ -60,6 +60,11 @@ def column_names(X: Predictors) -> list[str]:
     return list(X.columns) if isinstance(X, pd.DataFrame) else positional_names(X)
 
 
+def row_index(X: Predictors) -> pd.Index:
+    """Return a frame's index, or a matrix's row numbers."""
+    return X.index if isinstance(X, pd.DataFrame) else pd.RangeIndex(X.shape[0])
+
+
 def take_rows(X: Predictors, rows: slice | np.ndarray) -> Predictors:
     """Select rows by position."""
     return X.iloc[rows] if isinstance(X, pd.DataFrame) else X[rows]

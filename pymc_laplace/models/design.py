@@ -144,7 +144,7 @@ def encode_numbers(table: Table) -> dict[str, np.ndarray]:
 def measure_table(
     table: Table, encoding: Encoding, arrays: dict[str, Any], threads: bool
 ) -> list[Moments]:
-    """Measure the encoded columns, counting a weighted or binomial row as the rows it stands for."""
+    """Measure the encoded columns, counting a row as often as its weight and trials say."""
     counts = [arrays[name] for name in ("weights", "trials") if name in arrays]
     weights = np.prod(counts, axis=0, dtype=np.float64) if counts else None
     return measure(arrays["X"], weights, encoding.features, table.index, threads)
@@ -166,12 +166,12 @@ def keep_one_intercept(blueprint: Blueprint, moments: Moments) -> tuple[Blueprin
 
 def _find_classes(y: pd.Series, link: Link) -> pd.Index:
     classes = read.find_levels(y, "y")
-    if classes.dtype.kind == "f" and not read.is_categorical(y):
-        if len(fractions := classes[classes % 1 != 0]):
-            raise ValueError(
-                f"y holds probabilities or continuous values ({read.examples(fractions, 3)}), not "
-                "class labels. For proportions, pass the counts of successes as y, with trials=."
-            )
+    is_float = classes.dtype.kind == "f" and not read.is_categorical(y)
+    if is_float and len(fractions := classes[classes % 1 != 0]):
+        raise ValueError(
+            f"y holds probabilities or continuous values ({read.examples(fractions, 3)}), not "
+            "class labels. For proportions, pass the counts of successes as y, with trials=."
+        )
     if len(classes) < 2:
         raise ValueError(
             f"y has only one class, {read.examples(classes)}. A fit needs two or more."

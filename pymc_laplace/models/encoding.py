@@ -43,7 +43,7 @@ class Encoding:
 
     def without(self, positions: np.ndarray) -> "Encoding":
         """Leave out the features at these positions."""
-        return replace(self, dropped=self.dropped | set(np.array(self._kept)[positions].tolist()))
+        return replace(self, dropped=self.dropped | set(np.array(self.kept)[positions].tolist()))
 
     def encode(self, X: Any) -> Matrix:
         """Return the float64 matrix of new or training rows; an array is copied only if it must be.
@@ -61,7 +61,7 @@ class Encoding:
             matrix = X.to_numpy(dtype=np.float64)
         else:
             matrix = self._expand(X)
-        return select_columns(matrix, self._kept) if self.dropped else matrix
+        return select_columns(matrix, self.kept) if self.dropped else matrix
 
     def align(self, X: Predictors) -> Predictors:
         """Select and order the training columns: by name in a frame, by position in a matrix."""
@@ -98,7 +98,8 @@ class Encoding:
             )
 
     @cached_property
-    def _kept(self) -> list[int]:
+    def kept(self) -> list[int]:
+        """The positions of the features among the expanded columns."""
         return [i for i in range(len(self.expanded)) if i not in self.dropped]
 
     def _expand(self, frame: pd.DataFrame) -> np.ndarray:

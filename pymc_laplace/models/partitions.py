@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -133,7 +134,7 @@ def _resplit(source: Any, sizes: list[int], name: str, by_label: bool) -> list[A
         )
     starts, edges = np.cumsum([0, *lengths]), np.cumsum([0, *sizes])
     parts = []
-    for low, high in zip(edges[:-1], edges[1:], strict=True):
+    for low, high in pairwise(edges):
         first = min(np.searchsorted(starts, low, side="right") - 1, len(pieces) - 1)
         last = max(np.searchsorted(starts, high), first + 1)
         cut = dask.delayed(_cut) if library(source) == "dask" else _cut

@@ -13,6 +13,7 @@ from pymc_laplace.models.containers import (
     as_column,
     as_predictors,
     library,
+    row_index,
     take_rows,
 )
 
@@ -59,7 +60,7 @@ class Table:
     @property
     def index(self) -> pd.Index:
         """The labels by which messages name rows."""
-        return self.X.index if isinstance(self.X, pd.DataFrame) else pd.RangeIndex(len(self))
+        return row_index(self.X)
 
     def take(self, rows: slice | np.ndarray) -> "Table":
         """Select rows by position."""
@@ -97,15 +98,14 @@ def require_columns(available: Sequence[str], needed: Sequence[str], purpose: st
 
 
 def _read(X: Predictors, source: Any, what: str) -> pd.Series:
-    is_frame = isinstance(X, pd.DataFrame)
     if isinstance(source, str):
-        if not is_frame:
+        if not isinstance(X, pd.DataFrame):
             raise ValueError(
                 f"{what}={source!r} names a column, but X is not a data frame. Pass the values."
             )
         require_columns(list(X.columns), [source], f"{what}= names")
         return X[source]
-    index = X.index if is_frame else pd.RangeIndex(X.shape[0])
+    index = row_index(X)
     if np.isscalar(source):
         return pd.Series(source, index=index)
     column = as_column(source, what)
@@ -113,7 +113,7 @@ def _read(X: Predictors, source: Any, what: str) -> pd.Series:
         raise ValueError(
             f"X has {len(index)} rows but {what} has {len(column)} values: the lengths must agree."
         )
-    if not (is_frame and isinstance(source, pd.Series | pd.DataFrame)):
+    if not (isinstance(X, pd.DataFrame) and isinstance(source, pd.Series | pd.DataFrame)):
         return column.set_axis(index)
     # Either reading could be meant, as when only one of the two had its index reset.
     if not column.index.equals(index) and column.index.isin(index).all():
