@@ -1,5 +1,6 @@
 """Read one column as numbers or as levels, and say what is wrong when it is neither."""
 
+import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -139,17 +140,23 @@ def as_coordinate(levels: pd.Index) -> np.ndarray:
     return np.array([str(level) for level in levels])
 
 
+def _plain(text: str) -> str:
+    """Strip the differences that a reader would not see, or would take for a slip."""
+    visible = "".join(filter(str.isprintable, " ".join(text.split())))
+    return unicodedata.normalize("NFKC", visible).casefold().rstrip(". ")
+
+
 def _refuse_misspellings(column: pd.Series, text: list[str], what: str) -> None:
     spellings: dict[str, list[str]] = {}
     for value in text:
-        spellings.setdefault(" ".join(value.split()).casefold(), []).append(value)
+        spellings.setdefault(_plain(value), []).append(value)
     if "" in spellings:
         blank = column.isin(spellings[""]).to_numpy(dtype=bool)
         refuse_rows(blank, column.index, f"{what} is blank", "Fill it in or drop those rows.")
     for variants in spellings.values():
         if len(variants) > 1:
             raise ValueError(
-                f"{what} has values that differ only in case or spacing: {examples(variants)}. "
+                f"{what} has values that differ only in case, spacing or spelling: {examples(variants)}. "
                 "Unify them, for example with .str.strip().str.lower(). If they do differ, say "
                 "so with .astype('category')."
             )

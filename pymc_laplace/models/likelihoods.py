@@ -29,9 +29,8 @@ def add_likelihood(
     options = {"observed": data["y"], "dims": "observation", "shape": eta.shape[:1]}
     if link == "softmax" and not names:
         pm.Categorical("y", logit_p=eta, **options)
-    elif link == "logit" and not names:
-        pm.Bernoulli("y", logit_p=eta, **options)
     else:
+        # Also for plain logistic regression: before PyMC 6.5, Bernoulli's density overflows at 37.
         pm.CustomDist(
             "y",
             eta,
@@ -62,7 +61,9 @@ def _logp(
         trials = given["trials"]
         logp = binomln(trials, y) + y * log_cdf(eta) + (trials - y) * log_cdf(-eta)
     else:
-        logp = log_cdf((2 * y - 1) * eta)
+        # NaN, rather than a wrong density, if `pm.set_data` is given labels instead of codes.
+        sign = pt.switch(pt.eq(y, 0) | pt.eq(y, 1), 2.0 * y - 1, np.nan)
+        logp = log_cdf(sign * eta)
     return given["weights"] * logp if "weights" in given else logp
 
 
