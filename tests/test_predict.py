@@ -86,6 +86,8 @@ def test_an_unseen_group_draws_one_new_effect():
     assert abs(np.corrcoef(draws[0, :, 1], draws[0, :, 2])[0, 1]) < 0.04
     again = pml.predict_proba(idata, new[["x"]], model=model, groups=new["site"], random_seed=0)
     np.testing.assert_allclose(again[:, 1], draws.mean(("chain", "draw")))
+    with pytest.raises(ValueError, match="'B ', which the model knows as 'b'"):
+        pml.predict_proba(idata, new[:2], model=model, groups=["a", "B "])
 
 
 def test_memory_does_not_grow_with_rows_times_draws():

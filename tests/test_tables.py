@@ -113,6 +113,12 @@ def test_formula_repeats_what_it_learnt_on_new_rows():
         pml.predict_proba(idata, frame.assign(**{"n / k": 7}), model=model)
 
 
+def test_an_unseen_level_of_an_expression_is_an_error():
+    model = pml.logistic_model("y ~ C(age // 25)", FRAME.assign(y=Y))
+    with pytest.raises(ValueError, match=r"C\(age // 25\) has a level"):
+        pml.predict_proba(some_fit(model), FRAME.assign(age=90), model=model)
+
+
 def test_without_an_intercept_a_categorical_keeps_every_level():
     plain = pml.logistic_model(FRAME, Y, intercept=False)
     assert plain.coords["feature"][2:] == ("colour[blue]", "colour[green]", "colour[red]")

@@ -133,6 +133,17 @@ def to_codes(column: pd.Series, levels: pd.Index, what: str) -> np.ndarray:
     return np.array([position.get(value, -1) for value in values.tolist()], dtype=np.int64)[codes]
 
 
+def refuse_lookalikes(unseen: Iterable, levels: pd.Index, what: str) -> None:
+    """Refuse a new level that is probably a known one, in another type or spelling."""
+    known = {_plain(str(level)): level for level in levels.tolist()}
+    for value in unseen:
+        if (key := _plain(str(value))) in known:
+            raise ValueError(
+                f"{what} has the value {examples([value])}, which the model knows as "
+                f"{known[key]!r}. Give it the same type and spelling."
+            )
+
+
 def as_coordinate(levels: pd.Index) -> np.ndarray:
     """Return labels that netCDF can hold: anything but numbers and booleans becomes text."""
     if levels.dtype.kind in "biuf":
@@ -156,7 +167,7 @@ def _refuse_misspellings(column: pd.Series, text: list[str], what: str) -> None:
     for variants in spellings.values():
         if len(variants) > 1:
             raise ValueError(
-                f"{what} has values that differ only in case, spacing or spelling: {examples(variants)}. "
-                "Unify them, for example with .str.strip().str.lower(). If they do differ, say "
-                "so with .astype('category')."
+                f"{what} has values that differ only in case, spacing or spelling: "
+                f"{examples(variants)}. Unify them, for example with .str.strip().str.lower(). "
+                "If they do differ, say so with .astype('category')."
             )

@@ -15,7 +15,12 @@ from pymc_laplace.models.containers import (
     as_predictors,
     column_names,
 )
-from pymc_laplace.models.formula import Formula, categorical_column, materialize
+from pymc_laplace.models.formula import (
+    Formula,
+    categorical_column,
+    materialize,
+    refusing_unseen_levels,
+)
 from pymc_laplace.models.table import require_columns
 
 # More dummies than the largest dense fit has parameters are refused before they are allocated.
@@ -86,12 +91,7 @@ class Encoding:
         """Refuse a formula whose terms would have to be learnt from all the rows at once."""
         if self.formula_spec is None:
             return
-        computed = [
-            factor.expr
-            for factor in self.formula_spec.factor_contrasts
-            if factor.expr not in self.levels and categorical_column(factor) not in self.levels
-        ]
-        if learnt := [*self.formula_spec.transform_state, *computed]:
+        if learnt := [*self.formula_spec.transform_state, *self._computed_categoricals]:
             raise ValueError(
                 f"The term {learnt[0]} is learnt from all the rows at once, which Dask data do not "
                 "allow. Add it to the frame as a column; the default prior needs no scaling."
@@ -101,6 +101,15 @@ class Encoding:
     def kept(self) -> list[int]:
         """The positions of the features among the expanded columns."""
         return [i for i in range(len(self.expanded)) if i not in self.dropped]
+
+    @cached_property
+    def _computed_categoricals(self) -> list[str]:
+        """The formula's categorical factors that are expressions rather than columns."""
+        return [
+            factor.expr
+            for factor in self.formula_spec.factor_contrasts
+            if factor.expr not in self.levels and categorical_column(factor) not in self.levels
+        ]
 
     def _expand(self, frame: pd.DataFrame) -> np.ndarray:
         matrix = np.zeros((len(frame), len(self.expanded)))
@@ -118,7 +127,9 @@ class Encoding:
         return matrix
 
     def _apply_formula(self, frame: pd.DataFrame) -> np.ndarray:
-        matrix = materialize(self.formula_spec, _clean(frame, self.levels, self.numeric_levels))
+        frame = _clean(frame, self.levels, self.numeric_levels)
+        with refusing_unseen_levels(self._computed_categoricals):
+            matrix = materialize(self.formula_spec, frame)
         return np.asarray(matrix, dtype=np.float64)
 
 

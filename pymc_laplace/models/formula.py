@@ -3,6 +3,9 @@
 import ast
 import builtins
 import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +96,26 @@ def materialize(spec: Any, frame: pd.DataFrame) -> Any:
             )
     except formulaic.errors.FormulaicError as error:
         raise ValueError(f"The formula cannot be evaluated on these data: {error}") from error
+
+
+@contextmanager
+def refusing_unseen_levels(factors: list[str]) -> Iterator[None]:
+    """Raise where formulaic would warn and encode a new level of these factors as the first."""
+    from formulaic.errors import DataMismatchWarning
+
+    # Warning filters are shared by all threads, so leave them alone unless there is a need.
+    with (
+        warnings.catch_warnings(action="error", category=DataMismatchWarning)
+        if factors
+        else nullcontext()
+    ):
+        try:
+            yield
+        except DataMismatchWarning as error:
+            raise ValueError(
+                f"{' or '.join(factors)} has a level that the model was not built with. Drop "
+                "those rows, or list every level with C(..., levels=[...])."
+            ) from error
 
 
 def categorical_column(factor: Any) -> str:

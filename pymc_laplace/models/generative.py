@@ -59,7 +59,7 @@ def generative_model(
     Returns
     -------
     pymc.Model
-        With `shares`, and in the user's units `mu` and either `covariance` or, if diagonal, `sigma`.
+        With `shares`, `mu`, and `covariance` or, if diagonal, `sigma`, in the user's units.
     """
     if covariance not in (kinds := get_args(Covariance.__value__)):
         raise ValueError(f"covariance must be one of {examples(kinds)}, not {covariance!r}.")

@@ -12,7 +12,7 @@ import xarray as xr
 from scipy import special
 
 from pymc_laplace.models.blueprint import Blueprint, Grouping
-from pymc_laplace.models.columns import as_coordinate, examples, to_codes
+from pymc_laplace.models.columns import as_coordinate, examples, refuse_lookalikes, to_codes
 from pymc_laplace.models.containers import Matrix
 
 
@@ -27,10 +27,12 @@ class GroupDraws:
 
     def locate(self, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's level, -1 if unseen, and for those a hash of the label."""
-        codes = to_codes(column, self.grouping.levels, f"Group {self.grouping.name!r}")
+        what = f"Group {self.grouping.name!r}"
+        codes = to_codes(column, self.grouping.levels, what)
         hashes = np.zeros(len(codes), dtype=np.uint64)
-        labels = column[codes < 0].astype(str).to_numpy(dtype=object)
-        hashes[codes < 0] = pd.util.hash_array(labels)
+        if len(unseen := column[codes < 0]):
+            refuse_lookalikes(unseen.unique(), self.grouping.levels, what)
+            hashes[codes < 0] = pd.util.hash_array(unseen.astype(str).to_numpy(dtype=object))
         return codes, hashes
 
     def take(self, codes: np.ndarray, hashes: np.ndarray) -> np.ndarray:

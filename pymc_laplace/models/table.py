@@ -137,13 +137,19 @@ def _name_groups(groups: Any, X: Any) -> dict[str, Any]:
     if isinstance(groups, list | tuple):
         if not any(np.isscalar(item) for item in groups):
             return {_own_name(item, f"group{i}"): item for i, item in enumerate(groups)}
-        # A list of scalars is column names or one label per row; names cannot repeat.
-        names = [str(item) for item in groups]
-        if len(set(names)) == len(names) <= X.shape[1] and hasattr(X, "columns"):
-            return dict(zip(names, names, strict=True))
+        if hasattr(X, "columns") and _lists_columns(groups, X):
+            return {str(name): str(name) for name in groups}
     if getattr(groups, "ndim", 1) == 2 and groups.shape[1] > 1:
         return {f"group{i}": groups[:, i] for i in range(groups.shape[1])}
     return {_own_name(groups, "group"): groups}
+
+
+def _lists_columns(items: Sequence, X: Any) -> bool:
+    """Tell a list of column names, even misspelt ones, from one label per row."""
+    if not len(set(items)) == len(items) <= X.shape[1]:
+        return False
+    is_row_count = library(X) != "dask" and len(items) == len(X)
+    return not is_row_count or all(isinstance(item, str) and item in X.columns for item in items)
 
 
 def _own_name(values: Any, default: str) -> str:
