@@ -2,6 +2,7 @@
 
 from pymc_laplace.decision import decide
 from pymc_laplace.errors import LaplaceError, LaplaceWarning
+from pymc_laplace.fit import laplace_fit
 from pymc_laplace.models.generative import generative_model
 from pymc_laplace.models.regression import logistic_model, probit_model, softmax_model
 from pymc_laplace.predict import predict_proba
@@ -11,6 +12,7 @@ __all__ = [
     "LaplaceWarning",
     "decide",
     "generative_model",
+    "laplace_fit",
     "logistic_model",
     "predict_proba",
     "probit_model",

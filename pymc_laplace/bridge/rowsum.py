@@ -1,0 +1,129 @@
+"""Sums of a row function over all rows: by threads in memory, by Dask over partitions."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pymc_laplace.bridge.rowfunction import RowFunction, Wanted
+from pymc_laplace.bridge.rows import is_lazy
+from pymc_laplace.parallel import WORKERS, map_shares
+
+# A block of a dense design is read twice, for the predictor and the gradient: keep it in cache.
+_DESIGN_ELEMENTS = 400_000
+# Every sparse product makes an output as long as the head, so sparse blocks are much longer.
+_SPARSE_ROWS_PER_COLUMN = 16
+# The most elements in one predictor of a sparse block; longer batches are split.
+_PREDICTOR_ELEMENTS = 2_000_000
+
+
+def _add(parts: Iterable[dict]) -> dict:
+    total: dict = {}
+    for part in parts:
+        total |= {key: total[key] + value if key in total else value for key, value in part.items()}
+    return total
+
+
+class RowSum:
+    """A row function with its data, times a weight."""
+
+    def __init__(
+        self, function: RowFunction, arrays: Sequence[Any], rows: int, weight: float = 1.0
+    ) -> None:
+        self.function, self.rows, self.weight = function, rows, weight
+        self.arrays = [sparse.csr_array(a) if sparse.issparse(a) else a for a in arrays]
+        self.lazy = any(map(is_lazy, arrays))
+        designs = [(self.arrays[p.design], p) for p in function.pieces if p.design is not None]
+        dense = [p for a, p in designs if a.ndim == 2 and not sparse.issparse(a)]
+        self._dense_columns = sum(p.length for p in dense)
+        self._sparse_columns = sum(p.length for _, p in designs) - self._dense_columns
+        # In elementwise operations per point; a matrix product does several in the time of one.
+        entries = sum(p.width * (a.nnz if sparse.issparse(a) else a.size / 4) for a, p in designs)
+        self.cost = rows * 3 * function.program("density").cost + entries
+
+    def __call__(self, wanted: Wanted, heads: Sequence[np.ndarray]) -> dict:
+        """Sum the row function's results over all rows."""
+        self.function.program(wanted)  # traced once, before any thread or worker needs it
+        sums = self._over_partitions(wanted, heads) if self.lazy else self._local(wanted, heads)
+        return sums if self.weight == 1 else {key: self.weight * sums[key] for key in sums}
+
+    def select(self, rows: np.ndarray | slice, weight: float = 1.0) -> "RowSum":
+        """Return the sum over some of the rows, in memory."""
+        arrays = [array[rows] for array in self.arrays]
+        if self.lazy:
+            import dask
+
+            arrays = list(dask.compute(*arrays))
+        return RowSum(self.function, arrays, arrays[0].shape[0], weight)
+
+    def pointwise(self, heads: Sequence[np.ndarray]) -> np.ndarray:
+        """Return each row's term, with rows first and the batch last."""
+        values = self.function("pointwise", heads, self.function.prepare(self.arrays))["value"]
+        return np.moveaxis(values[0], -2, 0)
+
+    def _blocks(self, length: int) -> list[list[Any]]:
+        count = -(-self.rows // length)
+        count += -count % WORKERS if count > 1 else 0
+        edges = np.unique(np.linspace(0, self.rows, count + 1).astype(int)).tolist()
+        return [[a[i:j] for a in self.arrays] for i, j in zip(edges, edges[1:], strict=False)]
+
+    @cached_property
+    def _sparse_blocks(self) -> list[list[Any]]:
+        length = max(4096, _SPARSE_ROWS_PER_COLUMN * self._sparse_columns)
+        length = min(length, max(4096, -(-self.rows // WORKERS)))
+        return [self.function.prepare(block) for block in self._blocks(length)]
+
+    def _local(self, wanted: Wanted, heads: Sequence[np.ndarray], threads: bool = True) -> dict:
+        batch = heads[0].shape[-1]
+        if self._sparse_columns:
+            blocks = self._sparse_blocks
+            most = max(16, _PREDICTOR_ELEMENTS // (blocks[0][0].shape[0] * self.function.width))
+            if batch > most:
+                splits = zip(
+                    *(np.array_split(h, -(-batch // most), -1) for h in heads), strict=True
+                )
+                parts = [self._local(wanted, split, threads) for split in splits]
+                return {key: np.concatenate([p[key] for p in parts], axis=-1) for key in parts[0]}
+        else:
+            # Gram matrices need long blocks to reach BLAS's full speed.
+            in_cache = max(1000, _DESIGN_ELEMENTS // max(1, self._dense_columns))
+            step = self.function.rows_per_step(wanted, batch)
+            blocks = self._blocks(in_cache if wanted == "curvature" else min(step, in_cache))
+
+        def total(share: Sequence[list[Any]]) -> dict:
+            with np.errstate(all="ignore"):
+                return _add(self.function(wanted, heads, block) for block in share)
+
+        worth_threads = threads and self.cost * batch > 1e6
+        return _add(map_shares(total, blocks)) if worth_threads else total(blocks)
+
+    def _over_partitions(self, wanted: Wanted, heads: Sequence[np.ndarray]) -> dict:
+        import dask
+        import dask.array as da
+
+        lengths = next(array for array in self.arrays if is_lazy(array)).chunks[0]
+        arrays = [da.asarray(a).rechunk((lengths, *a.shape[1:])) for a in self.arrays]
+        # Unoptimised, so that arrays from one file share the task that reads it.
+        partitions = zip(*(a.to_delayed(optimize_graph=False).ravel() for a in arrays), strict=True)
+        request = dask.delayed(_Request(self.function, wanted, heads), traverse=False)
+        parts = [
+            dask.delayed(_Request.total)(request, *partition)
+            for partition, length in zip(partitions, lengths, strict=True)
+            if length
+        ]
+        while len(parts) > 1:
+            parts = [dask.delayed(_add)(parts[i : i + 8]) for i in range(0, len(parts), 8)]
+        return parts[0].compute()
+
+
+class _Request:
+    """What every partition is asked in one pass."""
+
+    def __init__(self, function: RowFunction, wanted: Wanted, heads: Sequence[np.ndarray]) -> None:
+        self.function, self.wanted, self.heads = function, wanted, heads
+
+    def total(self, *arrays: Any) -> dict:
+        partition = RowSum(self.function, arrays, len(arrays[0]))
+        return partition._local(self.wanted, self.heads, threads=False)

@@ -1,0 +1,32 @@
+"""A progress bar that appears only once a fit has proved long."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+
+from pymc_laplace.inference.sample import Progress
+
+_PATIENCE_SECONDS = 1.0
+
+
+@contextmanager
+def progress_bar(enabled: bool) -> Iterator[Progress]:
+    """Yield a function that takes the present stage and the share of it that is done."""
+    started = time.perf_counter()
+    bar = bars.Progress(
+        "{task.description}", bars.BarColumn(), bars.TimeElapsedColumn(), transient=True
+    )
+    task = bar.add_task("", total=1)
+
+    def report(stage: str, share: float) -> None:
+        if enabled and time.perf_counter() - started > _PATIENCE_SECONDS:
+            bar.update(task, description=stage, completed=share)
+            bar.start()
+
+    try:
+        yield report
+    finally:
+        if bar.live.is_started:
+            bar.stop()
