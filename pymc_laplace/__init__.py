@@ -6,6 +6,7 @@ from pymc_laplace.fit import laplace_fit
 from pymc_laplace.models.generative import generative_model
 from pymc_laplace.models.regression import logistic_model, probit_model, softmax_model
 from pymc_laplace.predict import predict_proba
+from pymc_laplace.selection import loo, model_probabilities
 
 __all__ = [
     "LaplaceError",
@@ -14,6 +15,8 @@ __all__ = [
     "generative_model",
     "laplace_fit",
     "logistic_model",
+    "loo",
+    "model_probabilities",
     "predict_proba",
     "probit_model",
     "softmax_model",

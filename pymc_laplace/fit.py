@@ -4,7 +4,7 @@ import logging
 import time
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import numpy as np
@@ -14,10 +14,10 @@ import xarray as xr
 from pymc_laplace.bridge import describe
 from pymc_laplace.bridge.draws import named_draws, select_variables
 from pymc_laplace.bridge.graph import ModelGraph
-from pymc_laplace.bridge.target import GraphTarget
-from pymc_laplace.errors import LaplaceError, LaplaceWarning
+from pymc_laplace.bridge.route import infer
+from pymc_laplace.errors import LaplaceWarning
 from pymc_laplace.inference.mode import NoModeError
-from pymc_laplace.inference.posterior import Posterior, Request, fit_joint, fit_nested, locate
+from pymc_laplace.inference.posterior import Posterior, Request
 from pymc_laplace.inference.weights import Evidence
 from pymc_laplace.parallel import single_threaded_blas
 from pymc_laplace.progress import progress_bar
@@ -26,9 +26,6 @@ from pymc_laplace.results import assemble, fit_group
 # Under PyMC's logger, so that it is shown, and silenced, as `pm.sample`'s messages are.
 _log = logging.getLogger("pymc.laplace")
 
-MAX_DENSE_SIZE = 10_000
-# The marginal's curvature takes a number of inner searches that grows with the square of this.
-_MAX_HYPERPARAMETERS = 12
 # Below this many parameters, BLAS's threads only get in the way of ours.
 _THREADED_ALGEBRA = 600
 
@@ -106,7 +103,7 @@ def laplace_fit(
         request = Request(approximation, nu, draws * chains, rng, progress)
         try:
             with single_threaded_blas() if graph.size < _THREADED_ALGEBRA else nullcontext():
-                posterior, target = _infer(graph, request, insist=latent is not None)
+                posterior, target = infer(graph, request, insist=latent is not None)
         except NoModeError as error:
             raise describe.explain(error, graph) from None
         values = named_draws(graph, variables, posterior.sample.points, rng)
@@ -148,35 +145,6 @@ def _check_options(approximation: str, space: str, nu: float, draws: int, chains
     for name, count in (("draws", draws), ("chains", chains)):
         if not isinstance(count, int | np.integer) or count < 1:
             raise ValueError(f"{name} is {count!r}; use a whole number of at least 1.")
-
-
-def _refuse_if_too_large(graph: ModelGraph, size: int) -> None:
-    if size > MAX_DENSE_SIZE:
-        largest = max(graph.blocks, key=lambda block: block.start.size).name
-        raise LaplaceError(
-            f"The model has {size:,} parameters (most in {largest}), and the limit is "
-            f"{MAX_DENSE_SIZE:,}: their curvature and its factors would need "
-            f"{6 * 8 * size**2 / 1e9:,.1f} GB. Use fewer columns, or name group effects in latent=."
-        )
-
-
-def _infer(graph: ModelGraph, request: Request, insist: bool) -> tuple[Posterior, GraphTarget]:
-    """Integrate the effects out where the model has them; otherwise fit everything together."""
-    hierarchy = graph.hierarchy
-    effects, inner = (
-        graph.extent(hierarchy.effects),
-        graph.extent(hierarchy.effects + hierarchy.coefficients),
-    )
-    _refuse_if_too_large(graph, graph.size - effects)
-    must_nest = insist or graph.size > MAX_DENSE_SIZE
-    if effects and (must_nest or graph.size - inner <= _MAX_HYPERPARAMETERS):
-        target = GraphTarget(graph, inner)
-        priority = np.repeat(range(len(graph.blocks)), [b.start.size for b in graph.blocks])[:inner]
-        with nullcontext() if must_nest else suppress(NoModeError):
-            return fit_nested(target, graph.start, priority, effects, request), target
-    target = GraphTarget(graph)
-    posterior = fit_joint(target, locate(target, graph.start, request), request)
-    return posterior.without(effects), target
 
 
 def _report(posterior: Posterior, approximation: str, seconds: float, quiet: bool) -> None:

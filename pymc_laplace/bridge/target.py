@@ -241,15 +241,18 @@ class GraphTarget(Target):
         """Recognise a generalised linear model under a Gaussian or flat prior.
 
         The heads and the gradient of the rest must be affine, and single rows concave along
-        random lines through near and far points.
+        random lines through near and far points. With `inner`, the other entries are held fixed.
         """
         rng = np.random.default_rng(0)
         ends = rng.normal(size=(2, self.size, 24)) * np.geomspace(0.03, 30, 24)
+        held = slice(self.inner or self.size, None)
+        ends[:, held] = self.graph.start[held, None]
         lines = np.hstack([ends[0], (ends[0] + ends[1]) / 2, ends[1]])
         inputs = self.graph.split(lines)
         zeros = [np.zeros((*weight.type.shape, 72)) for weight in self._weights]
         rest, *slopes = self._backward.in_chunks(*inputs, *zeros)
-        a, middle, b = np.split(_stacked(slopes + self._forward.in_chunks(*inputs), 72), 3, axis=1)
+        affine = [_stacked(slopes, 72)[: held.start], *self._forward.in_chunks(*inputs)]
+        a, middle, b = np.split(_stacked(affine, 72), 3, axis=1)
         if not (np.abs(a + b - 2 * middle) <= 1e-6 * (np.abs(a) + np.abs(b))).all():
             return False
         values = [_full(rest, 72)]

@@ -36,6 +36,8 @@ class _Conditional(Target):
 
     def expand(self, point: np.ndarray) -> Expansion:
         value, gradient, curvature = self.joint.expand(np.concatenate([point, self.outer]))
+        if curvature.shape[0] > self.size:
+            curvature = curvature[: self.size, : self.size]
         return Expansion(value, gradient[: self.size], curvature)
 
 
@@ -61,7 +63,7 @@ class Marginal(Target):
         self.start = start[self.inner_size :]
         # Away from the start's zeros, so that no entry of the pattern vanishes by accident.
         nudge = np.random.default_rng(0).uniform(0.01, 0.02, joint.size)
-        curvature = joint.expand(start + nudge).curvature
+        curvature = joint.expand(start + nudge).curvature[: self.inner_size, : self.inner_size]
         self._elimination = (
             Elimination.of(curvature, priority) if sparse.issparse(curvature) else None
         )

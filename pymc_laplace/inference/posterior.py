@@ -131,6 +131,8 @@ def fit_nested(
 ) -> Posterior:
     """Integrate the inner coordinates out, of which the first `effects` are not summarised."""
     request.progress("integrating out the effects", 0)
+    if len(priority) == joint.size:
+        priority = priority[:-1]  # with no hyperparameter, the last coordinate stands in for one
     marginal = Marginal(joint, start, priority)
     mode = marginal.find_mode()
     slopes = marginal.slopes[effects:].copy()
@@ -138,9 +140,10 @@ def fit_nested(
     sample, found = _draw(joint, frame, request)
 
     # Coefficients vary given the hyperparameters, and with them.
-    kept = marginal.inner_size - effects
+    kept = max(0, marginal.inner_size - effects)
     given = frame.centre.precision.whiten_gradient(np.eye(marginal.inner_size, kept, -effects))
     outer = mode.precision.square_root
     root = np.block([[given.T, slopes @ outer], [np.zeros((marginal.size, len(given))), outer]])
     mean = np.concatenate([frame.centre.point[effects:], mode.point])
-    return _summarise(sample, found, mean, root, mode.log_evidence)
+    first = len(mean) - (joint.size - effects)
+    return _summarise(sample, found, mean, root, mode.log_evidence).without(first)

@@ -25,23 +25,20 @@ def add_likelihood(
         # PyMC would load an observed variable's values to put them in the result.
         pm.Potential("y", _logp(link, names, data["y"], eta, *arguments))
         return
-    # Sized by the predictor, so that new rows need no new labels.
-    options = {"observed": data["y"], "dims": "observation", "shape": eta.shape[:1]}
-    if link == "softmax" and not names:
-        pm.Categorical("y", logit_p=eta, **options)
-    else:
-        # Also for plain logistic regression: before PyMC 6.5, Bernoulli's density overflows at 37.
-        pm.CustomDist(
-            "y",
-            eta,
-            *arguments,
-            dist=partial(_draw, link, names),
-            logp=partial(_logp, link, names),
-            signature=",".join(["(k)" if link == "softmax" else "()"] + ["()"] * len(names))
-            + "->()",
-            class_name=link.title(),
-            **options,
-        )
+    # Not Bernoulli or Categorical, whose densities go through probabilities that round to 0 or 1.
+    pm.CustomDist(
+        "y",
+        eta,
+        *arguments,
+        dist=partial(_draw, link, names),
+        logp=partial(_logp, link, names),
+        signature=",".join(["(k)" if link == "softmax" else "()", *["()"] * len(names)]) + "->()",
+        class_name=link.title(),
+        observed=data["y"],
+        dims="observation",
+        # Sized by the predictor, so that new rows need no new labels.
+        shape=eta.shape[:1],
+    )
 
 
 def add_latent(eta: TensorVariable, y: TensorVariable) -> None:
@@ -56,7 +53,7 @@ def _logp(
     given = dict(zip(names, arguments, strict=True))
     log_cdf = log_ndtr if link == "probit" else lambda x: -pt.softplus(-x)
     if link == "softmax":
-        logp = pm.logp(pm.Categorical.dist(logit_p=eta), y, warn_rvs=False)
+        logp = pt.take_along_axis(pt.special.log_softmax(eta, axis=-1), y[:, None], axis=-1)[:, 0]
     elif "trials" in given:
         trials = given["trials"]
         logp = binomln(trials, y) + y * log_cdf(eta) + (trials - y) * log_cdf(-eta)

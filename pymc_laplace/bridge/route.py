@@ -1,0 +1,56 @@
+"""Choose between fitting a model's variables together and integrating its effects out."""
+
+from contextlib import nullcontext, suppress
+
+import numpy as np
+
+from pymc_laplace.bridge.graph import ModelGraph
+from pymc_laplace.bridge.target import GraphTarget
+from pymc_laplace.errors import LaplaceError
+from pymc_laplace.inference.mode import NoModeError
+from pymc_laplace.inference.posterior import Posterior, Request, fit_joint, fit_nested, locate
+
+MAX_DENSE_SIZE = 10_000
+# The marginal's curvature takes a number of inner searches that grows with the square of this.
+_MAX_HYPERPARAMETERS = 12
+# The search for other modes of a hierarchy works on its dense joint curvature.
+_MAX_SEARCHED_SIZE = 1000
+
+
+def _refuse_if_too_large(graph: ModelGraph, size: int) -> None:
+    if size > MAX_DENSE_SIZE:
+        largest = max(graph.blocks, key=lambda block: block.start.size).name
+        raise LaplaceError(
+            f"The model has {size:,} parameters (most in {largest}), and the limit is "
+            f"{MAX_DENSE_SIZE:,}: their curvature and its factors would need "
+            f"{6 * 8 * size**2 / 1e9:,.1f} GB. Use fewer columns, or name group effects in latent=."
+        )
+
+
+def _is_mixed_model(graph: ModelGraph, target: GraphTarget) -> bool:
+    """Tell whether the hyperparameters are all constrained, as scales are, and the rest concave."""
+    outer = [block.rv for block in graph.blocks if block.at.start >= (target.inner or 0)]
+    return all(graph.model.rvs_to_transforms[rv] for rv in outer) and target.is_concave()
+
+
+def infer(graph: ModelGraph, request: Request, insist: bool) -> tuple[Posterior, GraphTarget]:
+    """Return the posterior and the target it came from. `insist` forbids the joint route."""
+    hierarchy = graph.hierarchy
+    effects = graph.extent(hierarchy.effects)
+    inner = effects + graph.extent(hierarchy.coefficients)
+    _refuse_if_too_large(graph, graph.size - effects)
+    insist = insist or graph.size > MAX_DENSE_SIZE
+    if effects and (insist or graph.size - inner <= _MAX_HYPERPARAMETERS):
+        target = GraphTarget(graph, inner)
+        if not (insist or graph.size > _MAX_SEARCHED_SIZE or _is_mixed_model(graph, target)):
+            with suppress(NoModeError):
+                joint = GraphTarget(graph)
+                if len(modes := locate(joint, graph.start, request)) > 1:
+                    return fit_joint(joint, modes, request).without(effects), joint
+        sizes = [block.start.size for block in graph.blocks]
+        priority = np.repeat(range(len(sizes)), sizes)[:inner]
+        # Standardised effects may have a joint mode even where the inner search fails.
+        with nullcontext() if insist else suppress(NoModeError):
+            return fit_nested(target, graph.start, priority, effects, request), target
+    joint = GraphTarget(graph)
+    return fit_joint(joint, locate(joint, graph.start, request), request).without(effects), joint
