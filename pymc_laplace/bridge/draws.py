@@ -47,7 +47,7 @@ def named_draws(
         program = Program(graph.examples(), graph.data, graph.express([*parameters, *shape]))
         outputs = program(*graph.examples().values())
         core = np.broadcast_shapes(*program.shapes[:4], *(tuple(s[:, 0]) for s in outputs[4:]))
-        value = pt.tensor(rv.name, dtype="float64", shape=core)
+        value = pt.TensorType("float64", core)(rv.name)
         graph.bind(rv, value)
         examples[value] = np.ones((*core, 2))
         leaves.append((program, core))

@@ -96,7 +96,7 @@ class ModelGraph:
             transform = self.transforms[rv]
             name = get_transformed_name(rv.name, transform) if transform else rv.name
             at = slice(self.size, self.size + start[rv].size)
-            placeholder = pt.tensor(name, dtype="float64", shape=start[rv].shape)
+            placeholder = pt.TensorType("float64", start[rv].shape)(name)
             self.blocks.append(Block(rv, name, placeholder, start[rv], at))
             self.size = at.stop
         self.inputs = [block.input for block in self.blocks]

@@ -67,7 +67,7 @@ def freeze(outputs: Sequence[Any], replaced: dict, data: dict) -> list[Any]:
             replaced[leaf] = leaf.type.clone(shape=value.shape)(name=leaf.name)
             data[replaced[leaf]] = value
         elif isinstance(leaf.type, pt.TensorType) and value.size > _SMALL_CONSTANT:
-            replaced[leaf] = pt.tensor(leaf.name, dtype=leaf.type.dtype, shape=value.shape)
+            replaced[leaf] = pt.TensorType(leaf.type.dtype, value.shape)(leaf.name)
             data[replaced[leaf]] = value
         elif isinstance(leaf.type, pt.TensorType) and isinstance(leaf, SharedVariable):
             replaced[leaf] = pt.constant(value.copy(), name=leaf.name)

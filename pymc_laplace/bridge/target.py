@@ -13,6 +13,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.traversal import ancestors
+from pytensor.graph.utils import MethodNotDefined
 from scipy import sparse
 
 from pymc_laplace.bridge.graph import ModelGraph
@@ -24,7 +25,7 @@ from pymc_laplace.bridge.sparsity import Colouring, dependence
 from pymc_laplace.errors import LaplaceError
 from pymc_laplace.inference.target import Expansion, Target
 
-_NO_DERIVATIVE = (NullTypeGradError, NotImplementedError)
+_NO_DERIVATIVE = (NullTypeGradError, NotImplementedError, MethodNotDefined)
 # Below this size dense algebra is quicker than the overhead of sparse.
 SMALL_CURVATURE = 120
 

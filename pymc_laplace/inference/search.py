@@ -13,6 +13,8 @@ MAX_MODES = 24
 # A mode with less than exp(-7), about 0.1%, of the heaviest one's mass is dropped.
 _NEGLIGIBLE = 7.0
 _CANDIDATES = 24  # for each spread
+# Operations spent on scanning the axes: a few milliseconds.
+_SCAN_COST = 4e6
 
 
 def _starts(target: Target, mode: Mode, origin: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -27,7 +29,20 @@ def _starts(target: Target, mode: Mode, origin: np.ndarray, rng: np.random.Gener
     # From each spread, some of the best for narrow basins and some middling for far ones.
     ranks = np.argsort(-values.reshape(len(spreads), -1), axis=1)[:, [0, 1, 5, 11]]
     chosen = np.take_along_axis(points, ranks[..., None], axis=1).reshape(-1, target.size)
-    return np.vstack([chosen, 2 * origin - centre, -centre]).T
+    return np.vstack([chosen, 2 * origin - centre, -centre, _bumps(target, centre, sd)]).T
+
+
+def _bumps(target: Target, centre: np.ndarray, sd: np.ndarray) -> np.ndarray:
+    """Return the highest local peaks along the axes, which reveal even very narrow basins."""
+    steps = int(np.clip(_SCAN_COST / (2 * target.size * (target.cost + target.size)), 0, 256))
+    if steps < 8:
+        return np.empty((0, target.size))
+    axes = np.vstack([np.diag(sd), -np.diag(sd)])
+    points = centre + axes[:, None] * np.geomspace(2, 5000, steps)[:, None]
+    values = target.density(points.reshape(-1, target.size).T).reshape(len(axes), steps)
+    middle = values[:, 1:-1]
+    peaks = (middle > values[:, :-2]) & (middle > values[:, 2:])
+    return points[:, 1:-1][peaks][np.argsort(-middle[peaks])[:8]]
 
 
 class _Neighbourhoods:
