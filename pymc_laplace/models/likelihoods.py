@@ -9,10 +9,10 @@ import pytensor.tensor as pt
 from pymc.distributions.continuous import TruncatedNormalRV
 from pymc.distributions.dist_math import binomln
 from pytensor.tensor import TensorVariable
-from scipy import special
 
 from pymc_laplace.bridge.special import log_ndtr
 from pymc_laplace.models.blueprint import Link
+from pymc_laplace.truncated import truncated_normal
 
 
 def add_likelihood(
@@ -78,11 +78,9 @@ class HalfLineNormalRV(TruncatedNormalRV):
 
     @classmethod
     def rng_fn(cls, rng: Any, mu: Any, sigma: Any, lower: Any, upper: Any, size: Any) -> Any:
-        """Invert the distribution function in logs, which holds however far the bound is."""
-        sign = np.where(upper > 0, 1, -1)
-        size = np.broadcast(mu, sigma, sign).shape if size is None else size
-        log_tail = special.log_ndtr(sign * mu / sigma) - rng.standard_exponential(size)
-        return mu - sign * sigma * special.ndtri_exp(log_tail)
+        """Draw without SciPy's slow `truncnorm`."""
+        mu = mu if size is None else np.broadcast_to(mu, size)
+        return truncated_normal(rng, mu, sigma, lower, upper)
 
 
 class HalfLineNormal(pm.TruncatedNormal):
