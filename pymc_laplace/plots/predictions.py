@@ -1,0 +1,189 @@
+"""What a classifier predicts along one predictor, and decides over two."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pymc_laplace.decision import decide
+from pymc_laplace.marginals import interval_ends, posterior_of
+from pymc_laplace.models.blocks import row_blocks
+from pymc_laplace.models.blueprint import get_blueprint
+from pymc_laplace.plots.style import GREY, Entries, colour, get_axes, line, marker, plain
+from pymc_laplace.plots.view import View
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Decision regions: the grid's side, and enough draws to place a share near 0.95 to about 0.01.
+_SIDE = 160
+_REGION_DRAWS = 400
+
+
+def plot_probability(
+    idata: xr.DataTree,
+    column: str | None = None,
+    *,
+    model: pm.Model | None = None,
+    at: Mapping[str, Any] | None = None,
+    X: Any = None,
+    limits: tuple[float, float] | None = None,
+    ci_prob: float = 0.9,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw the class probabilities along one predictor, with their credible intervals.
+
+    Parameters
+    ----------
+    idata : xarray.DataTree
+        A fit of the model, by `laplace_fit` or `pymc.sample`.
+    column : str, optional
+        A numeric or categorical column of the data. Not needed if the model has only one.
+    model : pymc.Model, optional
+        What a builder returned, by default the model in context.
+    at : dict, optional
+        Values for other columns, grouping factors or ``"offset"``. By default a number is at its
+        median, a category at its most common level, and the group is a new one.
+    X : array or data frame, optional
+        Rows that give the ranges and medians, in place of the training rows. Needed with Dask.
+    limits : (float, float), optional
+        The range of a numeric column, by default that of the data.
+    ci_prob : float, default 0.9
+        The mass of the equal-tailed interval.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw, by default on a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    view = View.of(model, None if column is None else [column], 1, at, X)
+    (column,), blueprint = view.columns, get_blueprint(model)
+    levels = blueprint.encoding.levels.get(column)
+    grid = view.grid(column, limits, 200) if levels is None else levels.to_numpy()
+    p = view.predict(idata, {column: grid}, ci_prob=ci_prob)
+    is_binary = len(blueprint.classes) == 2
+    classes = blueprint.outcomes[1:] if is_binary else blueprint.classes
+    ax = get_axes(ax)
+    entries: Entries = []
+    for position, label in enumerate(classes):
+        one = p.isel({"class": blueprint.classes.get_loc(label)})
+        if levels is None:
+            (artist,) = ax.plot(grid, one, **line(position))
+            ax.fill_between(grid, one.lower, one.upper, color=colour(position), alpha=0.2, lw=0)
+        else:
+            x = np.arange(len(grid)) + 0.4 * ((position + 0.5) / len(classes) - 0.5)
+            (artist,) = ax.plot(x, one, linestyle="", **marker(position))
+            ax.vlines(x, one.lower, one.upper, color=colour(position))
+        entries.append((artist, "posterior mean" if is_binary else label))
+    if levels is not None:
+        ax.set_xticks(range(len(grid)), [plain(level) for level in levels])
+        ax.set_xlim(-0.5, len(grid) - 0.5)
+    elif is_binary and view.observed is not None:
+        x, y = view.points(column), view.observed
+        dots = ax.scatter(x, y, s=18, color="black", alpha=0.35 if len(x) < 200 else 0.1, lw=0)
+        ax.set_xlim(grid[0] - 0.02 * np.ptp(grid), grid[-1] + 0.02 * np.ptp(grid))
+        entries.append((dots, "observed"))
+    subject = f"P(class {classes[0]})" if is_binary else "probability"
+    ax.set(xlabel=plain(column), ylabel=plain(f"{subject}, with {100 * ci_prob:g}% interval"))
+    view.finish(ax, entries)
+    return ax
+
+
+def plot_decision_regions(
+    idata: xr.DataTree,
+    columns: Sequence[str] | None = None,
+    *,
+    model: pm.Model | None = None,
+    loss: Any = None,
+    at: Mapping[str, Any] | None = None,
+    X: Any = None,
+    ci_prob: float = 0.9,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Colour the plane of two predictors by the best action, faintly where that is in doubt.
+
+    Parameters
+    ----------
+    idata, model, at, X, ax
+        As in `plot_probability`.
+    columns : (str, str), optional
+        Two numeric columns of the data. Not needed if the model has only two.
+    loss : DataFrame, dict or array, optional
+        As in `decide`. By default the action is the most probable class.
+    ci_prob : float, default 0.9
+        The faint band is the boundary's credible interval of this mass: there, over
+        (1 − `ci_prob`) / 2 of the posterior draws favour another action.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    from matplotlib.patches import Patch
+
+    threshold = interval_ends(ci_prob)[1]
+    view, blueprint = View.of(model, columns, 2, at, X), get_blueprint(model)
+    x, y = np.meshgrid(*(view.grid(name, None, _SIDE) for name in view.columns))
+    best, agreement = _decide_on_grid(idata, view, x.ravel(), y.ravel(), loss)
+    ax = get_axes(ax, (7.4, 4.2))
+    entries: Entries = []
+    classes = blueprint.outcomes.tolist()
+    # An action that is a class has that class's colour.
+    actions = list(dict.fromkeys(best.tolist()))
+    order = classes + [action for action in actions if action not in classes]
+    for action in sorted(actions, key=order.index):
+        shade, region = colour(order.index(action)), (best == action).reshape(x.shape)
+        sure = region & (agreement.reshape(x.shape) >= threshold)
+        _draw_region(ax, x, y, region, sure, shade, action)
+        entries.append((Patch(color=shade, alpha=0.33, linewidth=0), f"choose {action}"))
+    entries.append((Patch(color=GREY, alpha=0.15, lw=0), f"faint: {100 * ci_prob:g}% band"))
+    if view.observed is not None:
+        points = np.array([view.points(name) for name in view.columns])
+        for code, label in enumerate(classes):
+            # With trials, a row is drawn as its more frequent outcome.
+            xs, ys = points[:, np.round(view.observed) == code]
+            dots = ax.scatter(xs, ys, s=22, edgecolors="white", linewidths=0.4, **marker(code))
+            dots.set_clip_on(False)
+            entries.append((dots, f"observed {label}"))
+    ax.set(xlabel=plain(view.columns[0]), ylabel=plain(view.columns[1]))
+    view.finish(ax, entries, loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def _draw_region(
+    ax: "Axes", x: np.ndarray, y: np.ndarray, region: Any, sure: Any, shade: str, action: Any
+) -> None:
+    from scipy import ndimage
+
+    # Blurred, so that the outlines do not follow the grid's steps.
+    outline, core = (ndimage.gaussian_filter(mask * 1.0, 1.2) for mask in (region, sure))
+    ax.contourf(x, y, outline, [0.5, 2], colors=[shade], alpha=0.14)
+    ax.contourf(x, y, core, [0.5, 2], colors=[shade], alpha=0.25)
+    if outline.min() < 0.5 < outline.max():
+        ax.contour(x, y, outline, [0.5], colors="#444444", linewidths=0.7)
+    # Named in place, where there is room, so that colour is not the only cue.
+    depth = ndimage.distance_transform_edt(np.pad(region, 1))[1:-1, 1:-1]
+    if depth.max() > _SIDE / 16:
+        middle = depth.argmax()
+        box = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "boxstyle": "round,pad=0.2"}
+        ax.text(x.flat[middle], y.flat[middle], plain(action), ha="center", va="center", bbox=box)
+
+
+def _decide_on_grid(
+    idata: xr.DataTree, view: View, x: np.ndarray, y: np.ndarray, loss: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each point's best action, and the share of draws under which it is best."""
+    posterior = posterior_of(idata)
+    step = max(posterior.sizes["chain"] * posterior.sizes["draw"] // _REGION_DRAWS, 1)
+    thinned = xr.DataTree.from_dict({"posterior": posterior.isel(draw=slice(None, None, step))})
+    best, agreement = [], []
+    for rows in row_blocks(len(x), 2048):
+        varied = dict(zip(view.columns, (x[rows], y[rows]), strict=True))
+        p = view.predict(thinned, varied, return_draws=True)
+        best.append(decide(p, loss)["action"].to_numpy())
+        # Under these names `decide` does not average the draws.
+        each = decide(p.rename(chain="run", draw="step"), loss)["action"]
+        agreement.append((each.transpose(..., "observation").values == best[-1]).mean(axis=(0, 1)))
+    return np.concatenate(best), np.concatenate(agreement)
