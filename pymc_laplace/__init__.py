@@ -1,22 +1,38 @@
 """Fast Laplace approximations for PyMC that measure and correct their own error."""
 
+from pymc_laplace.compare import compare_posteriors
 from pymc_laplace.decision import decide
+from pymc_laplace.derived import add_derived, marginal_effects, odds_ratios
 from pymc_laplace.errors import LaplaceError, LaplaceWarning
 from pymc_laplace.fit import laplace_fit
+from pymc_laplace.gibbs import AlbertChib
 from pymc_laplace.models.generative import generative_model
 from pymc_laplace.models.regression import logistic_model, probit_model, softmax_model
+from pymc_laplace.plots.calibration import plot_calibration
+from pymc_laplace.plots.posteriors import plot_comparison, plot_contours
+from pymc_laplace.plots.predictions import plot_decision_regions, plot_probability
 from pymc_laplace.predict import predict_proba
 from pymc_laplace.selection import loo, model_probabilities
 
 __all__ = [
+    "AlbertChib",
     "LaplaceError",
     "LaplaceWarning",
+    "add_derived",
+    "compare_posteriors",
     "decide",
     "generative_model",
     "laplace_fit",
     "logistic_model",
     "loo",
+    "marginal_effects",
     "model_probabilities",
+    "odds_ratios",
+    "plot_calibration",
+    "plot_comparison",
+    "plot_contours",
+    "plot_decision_regions",
+    "plot_probability",
     "predict_proba",
     "probit_model",
     "softmax_model",
