@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m tests.benchmarks --help`. A suite's docstring is its published method."""

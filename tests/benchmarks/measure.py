@@ -1,0 +1,67 @@
+"""Clocks, peak memory (from Linux's /proc) and fresh processes."""
+
+import logging
+import multiprocessing
+import os
+import re
+import statistics
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+MOST_REPEATS = 7
+
+
+def timed(call):
+    with warnings.catch_warnings(action="ignore"):
+        start = time.perf_counter()
+        result = call()
+        return time.perf_counter() - start, result
+
+
+def median_time(call, budget):
+    times = []
+    while not times or (sum(times) < budget and len(times) < MOST_REPEATS):
+        seconds, result = timed(call)
+        times.append(seconds)
+    return statistics.median(times), result
+
+
+def resident_bytes(field="VmHWM"):
+    """Return this process's peak resident memory, or with "VmRSS" the present one."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak: int  # of the whole process, libraries and data included
+    extra: int  # above what the process held before the call
+
+
+def cost(call, summarise, budget):
+    """Return a call's cost and a summary of its result. Memory is that of the first run."""
+    # Resets the peak, which making the data has raised.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident_bytes("VmRSS")
+    seconds, result = timed(call)
+    peak, summary = resident_bytes(), summarise(result)
+    del result
+    if seconds < budget:
+        seconds, _ = median_time(call, budget)
+    return Cost(seconds, peak, peak - before), summary
+
+
+def in_fresh_process(function, *arguments, environment=()):
+    spawn = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, environment), ProcessPoolExecutor(1, spawn) as pool:
+        return pool.submit(_quietly, function, *arguments).result()
+
+
+def _quietly(function, *arguments):
+    logging.disable(logging.WARNING)
+    return function(*arguments)
