@@ -26,7 +26,7 @@ def test_large_samples_give_scikit_learns_fit_and_a_small_pickle():
     X, y = make_classification(20_000, 5, n_redundant=0, random_state=0)
     frame = pd.DataFrame(X).add_prefix("x")
     fitted = pml.LaplaceClassifier(random_state=0).fit(frame, y, sample_weight=1 + y)
-    reference = LogisticRegression(C=1e6, tol=1e-8).fit(frame, y, sample_weight=1 + y)
+    reference = LogisticRegression(tol=1e-8).fit(frame, y, sample_weight=1 + y)
     np.testing.assert_allclose(fitted.coef_, reference.coef_, atol=0.01)
     np.testing.assert_allclose(fitted.intercept_, reference.intercept_, atol=0.01)
     saved = pickle.dumps(fitted)

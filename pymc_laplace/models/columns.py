@@ -43,7 +43,8 @@ def refuse_rows(bad: np.ndarray, index: pd.Index, problem: str, remedy: str) -> 
         count = int(bad.sum())
         rows = examples(index[bad][:6])
         where = f"row {rows}" if count == 1 else f"{count} rows: {rows}"
-        raise ValueError(f"{problem} in {where}. {remedy}")
+        stop = "" if where.endswith("...") else "."
+        raise ValueError(f"{problem} in {where}{stop} {remedy}")
 
 
 def require_finite(values: np.ndarray, index: pd.Index, what: str) -> None:
