@@ -10,7 +10,7 @@ from scipy import sparse
 
 from pymc_laplace.models.blueprint import Blueprint
 from pymc_laplace.models.columns import examples, to_numbers
-from pymc_laplace.models.containers import Predictors, take_rows
+from pymc_laplace.models.containers import Predictors
 from pymc_laplace.models.design import encode_numbers
 from pymc_laplace.models.encoding import Encoding
 from pymc_laplace.models.moments import require_finite_matrix
@@ -150,23 +150,19 @@ def _natural_changes(X: Predictors, encoding: Encoding, name: str) -> Iterator[C
         yield Change(name, scale=abs(x[0]))
     else:
         change = Change(name, None, (x.min(), x.max()), x.std())
-        if encoding.formula_spec is not None:
-            _refuse_jumps(take_rows(X, slice(None, None, len(x) // 5000 + 1)), encoding, change)
+        factors = (factor for feature in encoding.features for factor in feature.split(":"))
+        if encoding.formula_spec is not None and any(name in f and name != f for f in factors):
+            _refuse_jumps(X, encoding, change)
         yield change
 
 
 def _refuse_jumps(X: Predictors, encoding: Encoding, change: Change) -> None:
-    """Refuse a slope where a term jumps: there, a tenth of the step moves it just as far."""
-    x = column_values(X, encoding, change.column)
-    moved = []
-    for size in (1e-4, 1e-5):
-        ends = [np.clip(x + sign * size * change.scale, *change.bounds) for sign in (-1, 1)]
-        before, after = (encoding.encode(with_column(X, encoding, change.column, v)) for v in ends)
-        moved.append(np.abs(after - before).sum(axis=0))
-    if (
-        jumps := (moved[1] > 0.9 * moved[0]) & (moved[1] > 1e-12 * np.abs(after).sum(axis=0))
-    ).any():
+    """Refuse a derivative through a step function, which is infinite or says nothing."""
+    before, after, _ = change.encode(X, encoding)
+    moved, extent = np.abs(after - before).max(axis=0), np.abs(before - before[0]).max(axis=0)
+    # A smooth term moves by about the step's share of its range.
+    if not moved.any() or ((moved > 0.1 * extent) & (extent > 0)).any():
         raise ValueError(
-            f"The term {encoding.features[jumps.argmax()]} jumps, so {change.column!r} has no "
-            f"effect per unit. Compare two values: columns={{{change.column!r}: (from, to)}}."
+            f"A term of the formula jumps, so {change.column!r} has no effect per unit. Compare "
+            f"two values: columns={{{change.column!r}: (from, to)}}."
         )

@@ -173,6 +173,15 @@ def test_many_rows_in_bounded_memory_even_when_few_carry_the_effect():
     assert (quick - exact).div(exact["sd"], axis=0).abs().max(axis=None) < 0.1
 
 
+def test_a_step_that_no_row_is_on_is_not_reported_as_no_effect(births):
+    model = pml.logistic_model("low ~ I(age > 25.5)", births)
+    idata = fit(model, "normal", draws=50)
+    with pytest.raises(ValueError, match="jumps"):
+        pml.odds_ratios(idata, model=model)
+    ratio = pml.odds_ratios(idata, model=model, columns={"age": (20, 30)})["median"].item()
+    assert np.log(ratio) == pytest.approx(np.median(flat(idata, "beta")[:, 1]))
+
+
 def test_bad_input(births):
     model = pml.probit_model("low ~ I(age > 25) + lwt", births)
     idata = fit(model, "normal", draws=5)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
-from scipy import special
 
 from pymc_laplace.bridge.graph import ModelGraph
 from pymc_laplace.bridge.program import Program
+from pymc_laplace.truncated import truncated_normal
 
 # Elements of the widest intermediate array in one block of draws.
 _BLOCK_ELEMENTS = 2_000_000
@@ -22,17 +22,6 @@ def select_variables(model: Any, var_names: Sequence[str] | None) -> list[Any]:
     if unknown := [name for name in names if name not in available]:
         raise ValueError(f"var_names has {unknown}, but the model has {list(available)}.")
     return [variable for name, variable in available.items() if name in names]
-
-
-def _truncated_normal(
-    mu: np.ndarray, sigma: np.ndarray, lower: np.ndarray, upper: np.ndarray, uniform: np.ndarray
-) -> np.ndarray:
-    """Invert the CDF on the log scale, in the lower tail, where it keeps its precision."""
-    a, b = (lower - mu) / sigma, (upper - mu) / sigma
-    sign = np.where(a > -b, -1.0, 1.0)
-    low, high = (special.log_ndtr(end(sign * a, sign * b)) for end in (np.minimum, np.maximum))
-    log_cdf = high + np.log1p(uniform * np.expm1(low - high))
-    return np.clip(mu + sigma * sign * special.ndtri_exp(log_cdf), lower, upper)
 
 
 def named_draws(
@@ -63,10 +52,10 @@ def named_draws(
     for start in range(0, count, step):
         inputs = graph.split(points[:, start : start + step])
         batch = inputs[0].shape[-1]
-        drawn = [
-            _truncated_normal(*leaf.in_chunks(*inputs)[:4], rng.random((*core, batch)))
-            for leaf, core in leaves
-        ]
+        drawn = []
+        for leaf, core in leaves:
+            mu, *others = leaf.in_chunks(*inputs)[:4]
+            drawn.append(truncated_normal(rng, np.broadcast_to(mu, (*core, batch)), *others))
         for output, values in zip(draws.values(), program.in_chunks(*inputs, *drawn), strict=True):
             output[start : start + step] = np.moveaxis(values, -1, 0)
     return draws

@@ -14,6 +14,8 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random import basic as random
 
 from pymc_laplace.bridge.rewrites import op_of
+from pymc_laplace.bridge.start import as_tensors
+from pymc_laplace.bridge.tracing import evaluate
 
 # Positions of the location and the scale among each family's last inputs.
 _LOCATION_SCALE: dict[type, tuple[int | None, int]] = {
@@ -116,7 +118,7 @@ def find_hierarchy(
 
     found, scales = [], set()
     for rv in (rv for rv, size in sizes.items() if size > 1 and rv not in bilinear):
-        multipliers = reach[rv][1] if rv in signed and _positions(rv) else set()
+        multipliers = reach[rv][1] if rv in signed and _is_centred_on_zero(rv, flow) else set()
         indexed = any(_op_name(v) in ("AdvancedSubtensor", "Index") for v in reach[rv][0])
         if flow.scale_parents(rv) or multipliers or (indexed and sizes[rv] > _MANY_EFFECTS):
             found.append(rv)
@@ -126,6 +128,15 @@ def find_hierarchy(
     others = signed - scales - bilinear - set(effects)
     coefficients = [rv for rv in sizes if rv in others and reach[rv][0] & predictors]
     return Hierarchy(effects, coefficients, [rv for rv in found if _can_standardise(model, rv)])
+
+
+def _is_centred_on_zero(rv: Any, flow: _Flow) -> bool:
+    """Tell the standard part of a non-centred effect from a coefficient with a prior mean."""
+    at = _positions(rv)
+    if at is None or at[0] is None:
+        return at is not None
+    location = rv.owner.inputs[at[0]]
+    return not flow.parents([location]) and not evaluate(as_tensors([location]), {})[0].any()
 
 
 def _is_zero_sum(rv: Any) -> bool:

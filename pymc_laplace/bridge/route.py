@@ -42,15 +42,23 @@ def infer(graph: ModelGraph, request: Request, insist: bool) -> tuple[Posterior,
     insist = insist or graph.size > MAX_DENSE_SIZE
     if effects and (insist or graph.size - inner <= _MAX_HYPERPARAMETERS):
         target = GraphTarget(graph, inner)
+        if target.angles and not insist:
+            return _together(graph, request)
         if not (insist or graph.size > _MAX_SEARCHED_SIZE or _is_mixed_model(graph, target)):
             with suppress(NoModeError):
                 joint = GraphTarget(graph)
-                if len(modes := locate(joint, graph.start, request)) > 1:
-                    return fit_joint(joint, modes, request).without(effects), joint
+                bounded, modes = locate(joint, graph.start, request)
+                if len(modes) > 1:
+                    return fit_joint(bounded, modes, request).without(effects), joint
         sizes = [block.start.size for block in graph.blocks]
         priority = np.repeat(range(len(sizes)), sizes)[:inner]
         # Standardised effects may have a joint mode even where the inner search fails.
         with nullcontext() if insist else suppress(NoModeError):
             return fit_nested(target, graph.start, priority, effects, request), target
+    return _together(graph, request)
+
+
+def _together(graph: ModelGraph, request: Request) -> tuple[Posterior, GraphTarget]:
     joint = GraphTarget(graph)
-    return fit_joint(joint, locate(joint, graph.start, request), request).without(effects), joint
+    posterior = fit_joint(*locate(joint, graph.start, request), request)
+    return posterior.without(graph.extent(graph.hierarchy.effects)), joint

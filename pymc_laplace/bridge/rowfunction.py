@@ -120,14 +120,14 @@ class RowFunction:
         outputs = self._run(wanted, inputs, rows, batch)
         if wanted == "pointwise":
             return {"value": np.broadcast_to(outputs[0], (*outputs[0].shape[:-2], rows, batch))}
-        sums: dict = {} if wanted == "force" else {"value": _total(outputs.pop(0), rows)}
+        sums: dict = {} if wanted == "force" else {"value": _total(outputs.pop(0), rows, batch)}
         if wanted == "density":
             return sums
         for number, piece in enumerate(self.pieces):
             slope = outputs[piece.predictor]
             slope = slope.reshape(piece.width, *slope.shape[-2:])
             if piece.design is None:
-                sums[number] = _total(slope, rows)[None]
+                sums[number] = _total(slope, rows, batch)[None]
             else:
                 slope = np.broadcast_to(slope, (piece.width, rows, batch))
                 sums[number] = _product(block[piece.design].T, slope.swapaxes(0, 1)).swapaxes(0, 1)
@@ -188,8 +188,9 @@ class RowFunction:
         return grams
 
 
-def _total(values: np.ndarray, rows: int) -> np.ndarray:
-    return values[..., 0, :] * float(rows) if values.shape[-2] == 1 else values.sum(axis=-2)
+def _total(values: np.ndarray, rows: int, batch: int) -> np.ndarray:
+    total = values[..., 0, :] * float(rows) if values.shape[-2] == 1 else values.sum(axis=-2)
+    return total if total.shape[-1] == batch else np.repeat(total, batch, axis=-1)
 
 
 def _product(matrix: Any, stack: np.ndarray) -> np.ndarray:

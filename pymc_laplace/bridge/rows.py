@@ -187,12 +187,25 @@ class _Splitter:
             design, head = others[0], first
             if design.ndim != 1 or design.type.dtype == "bool":
                 return None
+        elif isinstance(op, AdvancedSubtensor) and variable.ndim == 1:
+            return self._cells(variable)
         else:
             return None
         if design in self.varying or head in self.lazy or None in head.type.shape:
             return None
         self.found_design = True
         return Piece(head, self._value(design))
+
+    def _cells(self, variable: Any) -> Piece | None:
+        """Write table[i, j], which picks a cell for each row, as one index into the flat table."""
+        table, *indices = variable.owner.inputs
+        fixed = self.varying.isdisjoint(indices) and variable not in self.lazy
+        if not fixed or self._has_rows(table) or None in table.type.shape:
+            return None
+        cells = np.arange(np.prod(table.type.shape)).reshape(table.type.shape)
+        self.found_design = True
+        index = self._value(variable.owner.op(pt.constant(cells), *indices))
+        return Piece(table.reshape((cells.size,)), index)
 
     def _rowwise(self, node: Any) -> Any:
         """Apply a node's op to one row, if it treats each row alone."""

@@ -48,6 +48,8 @@ class GraphTarget(Target):
     ) -> None:
         self.graph, self.size, self.inner = graph, graph.size, inner
         self.differenced = False
+        circular = [b for b in graph.blocks if b.name.endswith("_circular__")]
+        self.angles = [i for block in circular for i in range(block.at.start, block.at.stop)]
         self.sums: dict[str, RowSum] = {}
         self._heads: list[Any] = []
         rest = list(graph.priors.values())

@@ -1,10 +1,12 @@
 """Move many short chains at once until their draws are converged and nearly independent."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from pymc_laplace.errors import LaplaceError
+from pymc_laplace.inference.convergence import effective_shares, effective_size, shortfall
 from pymc_laplace.inference.frames import Affine, Warped, standard_log_density
 from pymc_laplace.inference.hamiltonian import Move, Walkers, move
 from pymc_laplace.inference.sample import Progress, Sample
@@ -18,6 +20,8 @@ _BUDGET = 600
 # When the budget ends, the share of the draws that must be effective, and that may diverge.
 _LEAST_ESS, _MOST_DIVERGENCE = 0.25, 0.02
 _WINDOW, _MOST_WINDOWS = 3, 14
+# At the usual acceptance, so many rejections in a row are no accident.
+_STUCK = 7
 
 
 @dataclass
@@ -31,15 +35,26 @@ class _Chains:
     step: float = 0.7
     duration: float = np.pi / 2
     gradients: int = 0
+    #: How many moves in a row each walker has rejected.
+    idle: Any = 0
 
     def advance(self) -> Move:
         # Rounding at random makes the cost vary smoothly with the step.
         steps = int(np.clip(self.duration / self.step + self.rng.random(), 1, _MOST_STEPS))
         duration = min(self.duration, 1.5 * steps * self.step)
         warped = Warped(self.target, self.metric)
+        before = self.walkers.values
         self.walkers, record = move(warped, self.walkers, duration, steps, self.rng)
+        self.idle = np.where(self.walkers.values == before, self.idle + 1, 0)
         self.gradients += steps * len(self.walkers.values)
         return record
+
+    def free_the_stuck(self, shortest: float) -> None:
+        """Shorten the step for tight spots that the warm-up did not reach.
+
+        It only ever shrinks, and only so far, so the chains keep their limit.
+        """
+        self.step = max(shortest, self.step * (1 - min(0.1, 3 * np.mean(self.idle >= _STUCK))))
 
     def tune_step(self, record: Move, rate: float) -> None:
         surplus = record.acceptance - _ACCEPTANCE - min(0.4, 15 * record.divergence)
@@ -120,42 +135,10 @@ def _warm_up(chains: _Chains, progress: Progress) -> None:
         height = level
 
 
-def effective_size(draws: np.ndarray) -> np.ndarray:
-    """Estimate the ESS of each row of a (quantity, time, walker) array.
-
-    ArviZ's estimator takes one quantity at a time and needs long chains. Here autocorrelations
-    are averaged over many short ones, about their common mean, so that chains that disagree or
-    drift count as correlated.
-    """
-    _, length, count = draws.shape
-    centred = draws - draws.mean(axis=(1, 2), keepdims=True)
-    variance = np.einsum("qtw,qtw->q", centred, centred)
-    time, open_rows = np.ones(len(draws)), np.arange(len(draws))
-    for lag in range(1, length):
-        correlation = np.einsum("qtw,qtw->q", centred[:, lag:], centred[:, :-lag])
-        correlation /= variance[open_rows]
-        real = correlation > (0 if lag == 1 else 2 / np.sqrt(length * count))
-        time[open_rows[real]] += 2 * correlation[real]
-        open_rows, centred = open_rows[real], centred[real]
-        if not open_rows.size:
-            break
-    return np.where(variance > 0, length * count / time, 0)
-
-
-def _worst_sizes(points: np.ndarray) -> tuple[float, float]:
-    """Return the least ESS of the coordinates and of their squares, with outliers reined in."""
-    least = np.full(2, np.inf)
-    for block in np.array_split(points, 1 + len(points) // 64):
-        block = block - block.mean(axis=(1, 2), keepdims=True)
-        block = np.clip(block / np.abs(block).mean(axis=(1, 2), keepdims=True), -5, 5)
-        least = np.minimum(least, [effective_size(block).min(), effective_size(block**2).min()])
-    return least[0], least[1]
-
-
 def hamiltonian_sample(
     target: Warped, shift: np.ndarray, count: int, rng: np.random.Generator, progress: Progress
 ) -> Sample:
-    """Draw from a whitened target, or raise `LaplaceError` when the budget ends."""
+    """Draw in the coordinates behind the frame, or raise `LaplaceError` when the budget ends."""
     # Enough walkers to hide Python's overhead, and no more, since each must be warmed up.
     width = int(np.clip(4e6 / (target.cost + 20 * target.size), 64, 250))
     width = 32 if target.size > 1000 else width
@@ -168,14 +151,18 @@ def hamiltonian_sample(
     _warm_up(chains, progress)
 
     # Cheap targets are held to nearly independent draws, costly ones to well above what NUTS gives.
-    goal = count * np.array((0.75, 0.6) if target.cost < 5000 else (0.6, 0.4))
+    goal = 0.75 if target.cost < 5000 else 0.6
     kept: list[tuple[np.ndarray, np.ndarray]] = []
-    moves, planned, thin, divergence = 0, length, 1, 0.0
+    divergences: list[float] = []
+    planned, thin, shortest = length, 1, chains.step / 8
     while True:
-        while moves < planned and (chains.gradients < _BUDGET * count or moves < length):
+        while (moves := len(divergences)) < planned and (
+            chains.gradients < _BUDGET * count or moves < length
+        ):
             progress("Hamiltonian moves", moves / planned)
-            divergence, moves = divergence + chains.advance().divergence, moves + 1
-            if moves % thin == 0:
+            divergences.append(chains.advance().divergence)
+            chains.free_the_stuck(shortest)
+            if len(divergences) % thin == 0:
                 kept.append(chains.walkers[:2])
             if len(kept) >= 4 * length:
                 kept, thin = kept[1::2], 2 * thin
@@ -183,16 +170,19 @@ def hamiltonian_sample(
         z = np.stack([kept[int(time)][0] for time in times[::-1]], axis=1)
         values = np.stack([kept[int(time)][1] for time in times[::-1]])
         points = chains.metric.place(z.reshape(target.size, -1)).points
-        ess = np.array(_worst_sizes(target.frame.place(points).points.reshape(z.shape)))
-        if (ess >= goal).all() or chains.gradients >= _BUDGET * count:
+        points = target.frame.place_all(points).reshape(z.shape)
+        shares = effective_shares(points)
+        factor = shortfall(shares, goal, patient=target.cost < 5000 and moves < 3 * length)
+        if factor <= 1 or chains.gradients >= _BUDGET * count:
             break
-        planned = int(moves * np.clip(1.15 * (goal / ess).max(), 1.25, 3)) + 1
+        planned = int(moves * np.clip(1.2 * factor, 1.25, 3)) + 1
 
-    if not ess.min() >= _LEAST_ESS * count or divergence / moves > _MOST_DIVERGENCE:
+    divergence = np.mean(divergences[moves // 2 :])
+    if not shares.min() >= _LEAST_ESS or divergence > _MOST_DIVERGENCE:
         raise LaplaceError(
             f"The posterior is too far from normal to correct: after {chains.gradients:,} "
-            f"gradients, {count:,} draws are worth {ess.min():.0f} independent ones and "
-            f"{divergence / moves:.1%} of the moves diverged. Look for a funnel, a ridge or a "
+            f"gradients, {count:,} draws are worth {shares.min() * count:.0f} independent ones "
+            f"and {divergence:.1%} of the moves diverged. Look for a funnel, a ridge or a "
             "tail that the priors leave open, and tighten or reparameterise it; or use pm.sample."
         )
     proposals = rng.normal(size=(target.size, 500 if target.expensive else count // 2))
@@ -202,5 +192,5 @@ def hamiltonian_sample(
         float(effective_size(values[None])[0]),
     )
     # Walker after walker, so that ArviZ sees what autocorrelation is left.
-    points = points.reshape(z.shape).swapaxes(1, 2).reshape(target.size, -1)[:, :count]
-    return Sample(points, "hamiltonian moves", min(ess[0], count), np.nan, evidence)
+    points = points.swapaxes(1, 2).reshape(target.size, -1)[:, :count]
+    return Sample(points, "hamiltonian moves", shares[0].min() * count, np.nan, evidence)

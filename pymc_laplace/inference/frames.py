@@ -9,6 +9,8 @@ import numpy as np
 from pymc_laplace.inference.precision import Precision
 from pymc_laplace.inference.target import Target
 
+_BLOCK_ELEMENTS = 100_000
+
 
 class Placed(NamedTuple):
     """Points mapped out of a frame."""
@@ -25,6 +27,13 @@ class Frame(ABC):
     @abstractmethod
     def place(self, z: np.ndarray) -> Placed:
         """Map standard points to the target's coordinates."""
+
+    def place_all(self, z: np.ndarray) -> np.ndarray:
+        """Map many points in place, a block at a time, since each may be very long."""
+        step = max(32, _BLOCK_ELEMENTS // len(z))
+        for start in range(0, z.shape[1], step):
+            z[:, start : start + step] = self.place(z[:, start : start + step]).points
+        return z
 
 
 class Gaussian(Frame):

@@ -43,9 +43,9 @@ def _matched(z: np.ndarray, log_weights: np.ndarray, nu: float) -> Affine:
 
 
 def importance_sample(
-    target: Target, shift: np.ndarray, count: int, rng: np.random.Generator, progress: Progress
+    target: Warped, shift: np.ndarray, count: int, rng: np.random.Generator, progress: Progress
 ) -> Sample | None:
-    """Draw from a whitened target, or return None if the weights are too uneven."""
+    """Draw in the coordinates behind the frame, or return None if the weights are too uneven."""
     # In many dimensions a t's draws spread over radii that the posterior never visits.
     nu = max(5.0, 1.5 * target.size)
     frame = Affine(shift / max(1, np.linalg.norm(shift) / 2), np.eye(target.size))
@@ -81,5 +81,5 @@ def importance_sample(
     marks = (rng.random() + np.arange(count)) / count * weights.sum()
     chosen = order[np.searchsorted(np.cumsum(weights[order]), marks).clip(max=len(order) - 1)]
     ess = count**2 / (np.bincount(chosen) ** 2).sum()
-    points = frame.place(z[:, rng.permutation(chosen)]).points
+    points = target.frame.place_all(frame.place(z[:, rng.permutation(chosen)]).points)
     return Sample(points, "importance sampling", ess, k, importance_evidence(log_weights))

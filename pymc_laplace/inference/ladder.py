@@ -47,22 +47,18 @@ def correct(
     if accurate := _normal_centre(whitened, seed, first):
         centre, last = accurate
         z = centre[:, None] + rng.normal(size=(target.size, count))
-        sample = Sample(z, METHODS[last is not first], count, last.pareto_k, last.evidence)
-    else:
-        enough, shift = max(count, _FEWEST_DRAWS), np.nan_to_num(first.shift)
-        weighted = None
-        if target.size <= _WEIGHTED_SIZE or first.log_weights.var() < _WEIGHTED_VARIANCE:
-            weighted = importance_sample(whitened, shift, enough, rng, progress)
-        sample = weighted or hamiltonian_sample(whitened, shift, enough, rng, progress)._replace(
-            pareto_k=first.pareto_k
-        )
-        if enough > count:
-            spaced = np.arange(count) * enough // count
-            sample = sample._replace(points=sample.points[:, spaced], ess=min(sample.ess, count))
-    # In blocks and in place, since there may be many thousands of coordinates.
-    for start in range(0, count, 512):
-        block = sample.points[:, start : start + 512]
-        block[...] = frame.place(block).points
+        method = METHODS[last is not first]
+        return Sample(frame.place_all(z), method, count, last.pareto_k, last.evidence), first
+    enough, shift = max(count, _FEWEST_DRAWS), np.nan_to_num(first.shift)
+    weighted = None
+    if target.size <= _WEIGHTED_SIZE or first.log_weights.var() < _WEIGHTED_VARIANCE:
+        weighted = importance_sample(whitened, shift, enough, rng, progress)
+    sample = weighted or hamiltonian_sample(whitened, shift, enough, rng, progress)._replace(
+        pareto_k=first.pareto_k
+    )
+    if enough > count:
+        spaced = np.arange(count) * enough // count
+        sample = sample._replace(points=sample.points[:, spaced], ess=min(sample.ess, count))
     return sample, first
 
 

@@ -49,18 +49,18 @@ class Mode:
 class NoModeError(Exception):
     """The search ended somewhere that is not a smooth, strict maximum.
 
-    `blame` weighs each coordinate's part in the bad direction. `near` is the best point, if its
-    curvature is usable.
+    `blame` weighs each coordinate's part in the bad direction. `best` is the highest point, if
+    the trouble is that the density is not smooth there.
     """
 
     def __init__(
         self,
         reason: Literal["start", "flat", "unbounded", "rough"],
         blame: np.ndarray,
-        near: Mode | None = None,
+        best: np.ndarray | None = None,
     ) -> None:
         super().__init__(reason)
-        self.reason, self.blame, self.near = reason, np.abs(np.nan_to_num(blame, nan=1)), near
+        self.reason, self.blame, self.best = reason, np.abs(np.nan_to_num(blame, nan=1)), best
 
 
 def _is_finite(here: Expansion) -> bool:
@@ -152,13 +152,12 @@ def newton(
         if not definite and gain < _CONVERGED:
             moved = _leave_saddle(target, point, here)
         elif (length := _line_search(target, point, here.value, step, gain)) and stalls < 12:
-            stalls += definite and length < 1e-3
+            stalls += length < 1e-3 and (definite or length * gain < 1e-3)
             moved = point + length * step
         elif definite and gain < max(1e-5, 100 * tolerance):
             return Mode(point, here.value, precision)  # rounding hides so small a rise
         else:
-            near = Mode(point, here.value, precision) if definite else None
-            raise NoModeError("rough", here.gradient * precision.scale, near)
+            raise NoModeError("rough", here.gradient * precision.scale, point)
         point, here = moved, target.expand(moved)
         if not _is_finite(here):
             break
@@ -198,7 +197,7 @@ def _verify(target: Target, mode: Mode) -> None:
     if not np.isfinite(values + gradients.sum(axis=0)).all():
         steps = _NEARBY * np.diag(mode.precision.scale)
         outside = [~target.supports(mode.point[:, None] + side * steps) for side in (3, -3)]
-        raise NoModeError("rough", 1e-9 + (outside[0] | outside[1]), mode)
+        raise NoModeError("rough", 1e-9 + (outside[0] | outside[1]), mode.point)
     misfit = np.abs(mode.precision.colour(gradients + z)).max(axis=1)
     misfit /= _NEARBY * np.linalg.norm(mode.precision.square_root, axis=1)
     if misfit.max() > _AGREEMENT:

@@ -12,7 +12,8 @@ from pymc_laplace.inference.mode import Mode, NoModeError, find_mode
 from pymc_laplace.inference.nested import Marginal
 from pymc_laplace.inference.probe import Probe, probe
 from pymc_laplace.inference.sample import Progress, Sample
-from pymc_laplace.inference.search import find_modes
+from pymc_laplace.inference.search import OneTurn, find_modes
+from pymc_laplace.inference.smoothing import smoothed_mode
 from pymc_laplace.inference.target import Target
 from pymc_laplace.inference.transport import Transport
 from pymc_laplace.inference.weights import Evidence
@@ -72,7 +73,7 @@ def _draw(target: Target, frame: Frame, request: Request) -> tuple[Sample, Probe
         z = rng.normal(size=(target.size, count))
     else:
         z = student_t(target.size, count, request.nu, rng)
-    return Sample(frame.place(z).points, request.approximation, count, found.pareto_k, None), found
+    return Sample(frame.place_all(z), request.approximation, count, found.pareto_k, None), found
 
 
 def _summarise(
@@ -100,19 +101,20 @@ def _summarise(
     return Posterior(sample, mean, covariance, laplace, mean_error, found.sd_error, poor)
 
 
-def locate(target: Target, start: np.ndarray, request: Request) -> list[Mode]:
-    """Return the modes to build on, heaviest first."""
+def locate(target: Target, start: np.ndarray, request: Request) -> tuple[Target, list[Mode]]:
+    """Return the target to draw from and the modes to build on, heaviest first."""
     request.progress("finding the mode", 0)
     try:
         mode = find_mode(target, start)
     except NoModeError as error:
         # On a kink or a boundary, the best point still serves to start the corrections.
-        if request.approximation != "auto" or error.near is None:
+        if request.approximation != "auto" or error.best is None:
             raise
-        mode = error.near
-    return (
-        find_modes(target, mode, start, request.rng) if request.approximation == "auto" else [mode]
-    )
+        mode = smoothed_mode(target, error.best)
+    if request.approximation != "auto":
+        return target, [mode]
+    target = OneTurn(target, mode.point) if target.angles else target
+    return target, find_modes(target, mode, start, request.rng)
 
 
 def fit_joint(target: Target, modes: list[Mode], request: Request) -> Posterior:
@@ -136,7 +138,7 @@ def fit_nested(
     marginal = Marginal(joint, start, priority)
     mode = marginal.find_mode()
     slopes = marginal.slopes[effects:].copy()
-    frame = Transport(marginal, mode)
+    frame = Transport(marginal, mode, bend_tails=request.approximation == "auto")
     sample, found = _draw(joint, frame, request)
 
     # Coefficients vary given the hyperparameters, and with them.

@@ -68,7 +68,7 @@ class Precision:
     def __init__(self, matrix: Any, elimination: Elimination | None = None, damping: float = 0):
         diagonal = matrix.diagonal()
         self.scale = unit_scale(diagonal)
-        self._order = elimination.order if elimination else None
+        self.order: Any = elimination.order if elimination else slice(None)
         self._couplings, pivots = [], []
         if elimination:
             order = elimination.order
@@ -97,10 +97,10 @@ class Precision:
         self.log_det = -2 * float(np.log(self.scale * self.spread).sum())
 
     def _restore(self, ordered: np.ndarray) -> np.ndarray:
-        if self._order is None:
+        if isinstance(self.order, slice):
             return ordered
         restored = np.empty_like(ordered)
-        restored[self._order] = ordered
+        restored[self.order] = ordered
         return restored
 
     def _solve_root(self, x: np.ndarray, transposed: bool) -> None:
@@ -110,37 +110,42 @@ class Precision:
                 1.0, self._root, x.T, side=1, lower=1, trans_a=transposed, diag=1, overwrite_b=1
             )
 
-    def mix(self, z: np.ndarray) -> np.ndarray:
-        """Multiply by R."""
-        x = z.copy() if self._order is None else z[self._order]
+    def colour(self, z: np.ndarray) -> np.ndarray:
+        """Give standard normal vectors the covariance J⁻¹."""
+        x = (self.spread[:, None] * z)[self.order]
         stop = len(x) - len(self._root)
         self._solve_root(x[stop:], transposed=False)
         for coupling in reversed(self._couplings):
             x[stop - coupling.shape[0] : stop] -= coupling @ x[stop:]
             stop -= coupling.shape[0]
-        return self._restore(x)
+        return self.scale[:, None] * self._restore(x)
 
-    def mix_transposed(self, x: np.ndarray) -> np.ndarray:
-        """Multiply by the transpose of R."""
-        z, start = x.copy() if self._order is None else x[self._order], 0
+    def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """Apply the transpose of `colour`."""
+        z, start = (self.scale[:, None] * gradient)[self.order], 0
         for coupling in self._transposed:
             stop = start + coupling.shape[1]
             z[stop:] -= coupling @ z[start:stop]
             start = stop
         self._solve_root(z[start:], transposed=True)
-        return self._restore(z)
-
-    def colour(self, z: np.ndarray) -> np.ndarray:
-        """Give standard normal vectors the covariance J⁻¹."""
-        return self.scale[:, None] * self.mix(self.spread[:, None] * z)
-
-    def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
-        """Apply the transpose of `colour`."""
-        return self.spread[:, None] * self.mix_transposed(self.scale[:, None] * gradient)
+        return self.spread[:, None] * self._restore(z)
 
     def solve(self, vectors: np.ndarray) -> np.ndarray:
         """Multiply by J⁻¹."""
         return self.colour(self.whiten_gradient(vectors))
+
+    @cached_property
+    def stages(self) -> list[tuple[slice, slice, Any]]:
+        """R as a sequence of steps x[rows] += matrix @ x[columns], in the order of elimination."""
+        stop = len(self.scale) - len(self._root)
+        stages = []
+        if len(self._root):
+            inverse, _ = lapack.dtrtri(self._root, lower=True, unitdiag=True)
+            stages.append((slice(stop, None), slice(stop, None), np.triu(inverse.T, 1)))
+        for coupling in reversed(self._couplings):
+            stages.append((slice(stop - coupling.shape[0], stop), slice(stop, None), -coupling))
+            stop -= coupling.shape[0]
+        return stages
 
     @cached_property
     def square_root(self) -> np.ndarray:

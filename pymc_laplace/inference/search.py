@@ -159,3 +159,23 @@ class Share(Target):
     def supports(self, points: np.ndarray) -> np.ndarray:
         """Tell which points may have mass."""
         return self.target.supports(points)
+
+
+class OneTurn(Target):
+    """A target whose angles are kept within half a turn of a centre, so that its mass is finite."""
+
+    def __init__(self, target: Target, centre: np.ndarray) -> None:
+        self.target, self._centre = target, centre[target.angles, None]
+        self.size, self.cost, self.streamed = target.size, target.cost, target.streamed
+
+    def _within(self, points: np.ndarray) -> np.ndarray:
+        return (np.abs(points[self.target.angles] - self._centre) <= np.pi).all(axis=0)
+
+    def density(self, points: np.ndarray) -> np.ndarray:
+        """Return the log density at each point."""
+        return np.where(self._within(points), self.target.density(points), -np.inf)
+
+    def gradient(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the log density and its gradient at each point."""
+        values, gradients = self.target.gradient(points)
+        return np.where(self._within(points), values, -np.inf), gradients

@@ -1,6 +1,7 @@
 """What inference needs of a posterior. Points are the columns of a (size, batch) array."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ class Target(ABC):
     streamed = False
     #: The most that a Newton step may move any coordinate before the density is consulted.
     longest_step = np.inf
+    #: The coordinates in which the density repeats every 2π.
+    angles: Sequence[int] = ()
 
     @property
     def expensive(self) -> bool:

@@ -60,8 +60,9 @@ def plot_comparison(
     rows = -(-len(shown) // col_wrap)
     columns = -(-len(shown) // rows)
     figure = pyplot.figure(figsize=(max(3.3 * columns, 5), 2.3 * rows + 0.6), layout="constrained")
+    panels = figure.add_gridspec(rows, columns, wspace=0.08)
     for panel, parameter in enumerate(shown):
-        ax = figure.add_subplot(rows, columns, panel + 1)
+        ax = figure.add_subplot(panels[panel])
         samples = [draws[parameter] for draws in (marginals.pooled, *marginals.fits.values())]
         artists = _draw_densities(ax, samples)
         ax.set(xlabel=plain(marginals.labels[parameter]), yticks=[])

@@ -83,7 +83,7 @@ def plot_probability(
         ax.set_xlim(-0.5, len(grid) - 0.5)
     elif is_binary and view.observed is not None:
         x, y = view.points(column), view.observed
-        dots = ax.scatter(x, y, s=18, color="black", alpha=0.35 if len(x) < 200 else 0.1, lw=0)
+        dots = ax.scatter(x, y, s=18, color="black", alpha=np.clip(50 / len(x), 0.1, 0.4), lw=0)
         ax.set_xlim(grid[0] - 0.02 * np.ptp(grid), grid[-1] + 0.02 * np.ptp(grid))
         entries.append((dots, "observed"))
     subject = f"P(class {classes[0]})" if is_binary else "probability"

@@ -1,0 +1,100 @@
+"""Evidence against closed forms, and leave-one-out against NUTS and exact refits."""
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+from oracles import fit, table
+from scipy import special, stats
+
+import pymc_laplace as pml
+
+pytestmark = pytest.mark.filterwarnings("ignore:The Laplace approximation is poor")
+
+
+def beta_binomial(a=1.0, successes=(0, 1, 9)):
+    with pm.Model() as model:
+        pm.Binomial("y", 9, pm.Beta("p", a, a, shape=len(successes)), observed=successes)
+    return model, stats.betabinom(9, a, a).logpmf(successes).sum()
+
+
+def gamma_poisson(size):
+    counts = np.random.default_rng(0).poisson(2, size)
+    with pm.Model() as model:
+        pm.Poisson("y", pm.Gamma("rate", 2, 1, shape=size), observed=counts)
+    return model, stats.nbinom(2, 0.5).logpmf(counts).sum()
+
+
+def unknown_variance():
+    y = np.array([0.3, -1.2, 2.5, 0.9])
+    with pm.Model() as model:
+        sigma = pm.InverseGamma("variance", 2, 3) ** 0.5
+        pm.Normal("y", pm.Normal("mu", 0, 2 * sigma), sigma, observed=y)
+    return model, stats.multivariate_t(shape=1.5 * (np.eye(4) + 4), df=4).logpdf(y)
+
+
+@pytest.mark.parametrize(
+    "case", [beta_binomial, unknown_variance, lambda: gamma_poisson(1), lambda: gamma_poisson(40)]
+)
+def test_the_corrected_evidence_matches_closed_forms(case):
+    model, exact = case()
+    result = fit(model).fit
+    assert result.attrs["log_evidence_method"] != "laplace"
+    assert abs(result.log_evidence - exact) < min(0.05, 4 * result.log_evidence_error + 0.005)
+
+
+def test_the_evidence_says_what_it_is():
+    assert fit(beta_binomial()[0], "normal").fit.attrs["log_evidence_method"] == "laplace"
+    with pm.Model() as improper:
+        pm.Normal("y", pm.Flat("mu"), observed=[1.0, 2.0])
+    result = fit(improper)
+    assert np.isnan(result.fit.log_evidence)
+    with pytest.raises(ValueError, match="'loose' has an improper prior"):
+        pml.model_probabilities({"loose": result})
+
+
+def test_model_probabilities():
+    (flat, flat_evidence), (ends, ends_evidence) = beta_binomial(1.0), beta_binomial(0.5)
+    fits = {"flat": fit(flat), "ends": fit(ends)}
+    found = pml.model_probabilities(fits, prior={"flat": 3, "ends": 1})["probability"]
+    assert abs(found["flat"] - special.expit(np.log(3) + flat_evidence - ends_evidence)) < 0.015
+    with pytest.raises(ValueError, match="same data"):
+        pml.model_probabilities(fits | {"other": fit(beta_binomial(1.0, (0, 2, 9))[0])})
+
+
+@pytest.fixture(scope="module")
+def pima():
+    model = pml.logistic_model(table("MASS", "Pima.tr"), "type")
+    nuts = pm.sample(model=model, random_seed=0, quiet=True, cores=1, chains=4)
+    pm.compute_log_likelihood(nuts, model=model, progressbar=False)
+    return model, nuts, az.loo(nuts, pointwise=True)
+
+
+@pytest.mark.parametrize("approximation", ["auto", "normal", "student_t"])
+def test_leave_one_out_agrees_with_nuts(pima, approximation):
+    model, _, expected = pima
+    found = pml.loo(fit(model, approximation), model)
+    # The Monte Carlo error of each total is about 0.08.
+    assert abs(found.elpd - expected.elpd) < 0.35
+    np.testing.assert_allclose(found.elpd_i, expected.elpd_i, atol=0.15)
+
+
+def test_leave_one_out_of_nuts_draws_is_that_of_arviz(pima):
+    model, nuts, expected = pima
+    found = pml.loo(nuts, model)
+    np.testing.assert_allclose(found.elpd_i, expected.elpd_i, atol=0.005)
+    np.testing.assert_allclose([found.se, found.p], [expected.se, expected.p], rtol=0.005)
+
+
+def test_leave_one_out_feeds_compare(pima):
+    small = pml.logistic_model("type ~ bp", table("MASS", "Pima.tr"))
+    scores = {name: pml.loo(fit(m), m) for name, m in {"small": small, "all": pima[0]}.items()}
+    assert list(az.compare(scores).index) == ["all", "small"]
+
+
+def test_leave_one_out_matches_exact_refits():
+    y = np.random.default_rng(0).normal(1, 1, 30)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mu"), observed=y)
+    exact = stats.norm((y.sum() - y) / 30, np.sqrt(1 + 1 / 30)).logpdf(y)
+    np.testing.assert_allclose(pml.loo(fit(model), model).elpd_i, exact, atol=0.03)
