@@ -15,6 +15,10 @@ from pymc_laplace.bridge.pointwise import log_likelihood_blocks
 from pymc_laplace.errors import LaplaceWarning
 from pymc_laplace.fit import laplace_fit
 
+# Weights within this factor of each other have no tail to smooth. On large data nearly all rows
+# are such, and ArviZ fits tails one row at a time.
+_EVEN_WEIGHTS = 1.5
+
 
 def loo(idata: xr.DataTree, model: pm.Model | None = None, *, var_name: str | None = None) -> Any:
     """Estimate leave-one-out predictive accuracy by Pareto-smoothed importance sampling.
@@ -36,8 +40,8 @@ def loo(idata: xr.DataTree, model: pm.Model | None = None, *, var_name: str | No
     -------
     arviz_stats.utils.ELPDData
         With pointwise values and Pareto k. A dict of these goes to `arviz.compare`.
+        k is 0 for a row whose weights are within a factor of 1.5, and so need no smoothing.
     """
-    from arviz_stats.base import array_stats
     from arviz_stats.utils import ELPDDataLOO
 
     model = pm.modelcontext(model)
@@ -54,15 +58,9 @@ def loo(idata: xr.DataTree, model: pm.Model | None = None, *, var_name: str | No
     draws = {v: posterior[v].to_numpy().reshape(*posterior[v].shape[:-2], count) for v in free}
     ess = fit["ess"] if fit is not None and "ess" in fit else _mean_ess(posterior)
 
-    parts = []
     with np.errstate(all="ignore"):
-        for block in log_likelihood_blocks(graph, name, draws):
-            # ArviZ cannot fit a tail to a row that the parameters do not affect.
-            varies = np.ptp(block, axis=-1) > 1e-10
-            part = np.stack([block[..., 0], *np.zeros((2, *varies.shape))])
-            if varies.any():
-                part[:, varies] = array_stats.loo(block[varies][:, None], reff=float(ess) / count)
-            parts.append(part)
+        blocks = log_likelihood_blocks(graph, name, draws)
+        parts = [_leave_out(block, float(ess) / count) for block in blocks]
     observed = idata["observed_data"].get(name) if "observed_data" in idata.children else None
     elpd_i, pareto_k, p_i = (_like(observed, values) for values in np.concatenate(parts, axis=1))
 
@@ -89,9 +87,24 @@ def loo(idata: xr.DataTree, model: pm.Model | None = None, *, var_name: str | No
     )
 
 
+def _leave_out(log_likelihood: np.ndarray, efficiency: float) -> np.ndarray:
+    """Return elpd, Pareto k and p for each observation, from its values at every draw."""
+    from arviz_stats.base import array_stats
+
+    top = log_likelihood.max(axis=-1)
+    ratios = np.exp(log_likelihood - top[..., None])
+    fitted = top + np.log(ratios.mean(axis=-1))
+    elpd = top - np.log(np.reciprocal(ratios, out=ratios).mean(axis=-1))
+    result = np.stack([elpd, np.zeros_like(elpd), fitted - elpd])
+    uneven = ~(ratios.max(axis=-1) < _EVEN_WEIGHTS)
+    if uneven.any():
+        result[:, uneven] = array_stats.loo(log_likelihood[uneven][:, None], r_eff=efficiency)
+    return result
+
+
 def _observed_name(model: pm.Model, var_name: str | None) -> str:
     names = [variable.name for variable in model.observed_RVs or model.potentials]
-    if var_name in names:
+    if var_name is not None and var_name in names:
         return var_name
     if var_name is None and len(names) == 1:
         return names[0]
@@ -144,10 +157,10 @@ def model_probabilities(
                 f"'{name}' has an improper prior, so its evidence is undefined. Give every "
                 "variable a proper prior, or compare the models with loo."
             )
-        if _observation_count(result) != _observation_count(fits[first]):
+        if not _same_observations(result, fits[first]):
             raise ValueError(
-                f"'{name}' and '{first}' were fitted to different numbers of observations. "
-                "Evidences compare only on the same data."
+                f"'{name}' and '{first}' were fitted to different observations. Evidences compare "
+                "only on the same data, on the same scale."
             )
         rows[name] = {
             "log_evidence": float(fit["log_evidence"]),
@@ -162,6 +175,14 @@ def model_probabilities(
     return table.sort_values("probability", ascending=False)
 
 
-def _observation_count(result: xr.DataTree) -> int:
-    observed = result.children.get("observed_data")
-    return 0 if observed is None else sum(values.size for values in observed.data_vars.values())
+def _same_observations(*results: xr.DataTree) -> bool:
+    """Compare observed values regardless of their order and, for labels, of their codes."""
+    summaries = []
+    for result in results:
+        observed = result.children.get("observed_data", xr.Dataset()).data_vars.values()
+        values = np.concatenate([np.empty(0), *(v.to_numpy().ravel() for v in observed)])
+        distinct, counts = np.unique(values, return_counts=True)
+        are_codes = np.array_equal(distinct, np.arange(len(distinct)))
+        summaries.append(np.sort(counts if are_codes else values))
+    first, second = summaries
+    return first.shape == second.shape and np.allclose(first, second, atol=0, equal_nan=True)

@@ -16,7 +16,11 @@ from pymc_laplace.inference.target import Target
 rng = np.random.default_rng(0)
 ROWS = 400
 X = rng.normal(size=(ROWS, 3))
-BINARY, CLASSES, COUNTS = rng.integers(2, size=ROWS), rng.integers(3, size=ROWS), rng.poisson(3, ROWS)
+BINARY, CLASSES, COUNTS = (
+    rng.integers(2, size=ROWS),
+    rng.integers(3, size=ROWS),
+    rng.poisson(3, ROWS),
+)
 GROUP, ITEM = rng.integers(130, size=ROWS), rng.integers(7, size=ROWS)
 
 

@@ -44,7 +44,9 @@ def test_shapes_dims_and_coords(approximation):
     assert posterior["matrix"].shape == (1, 1, 2, 3)
     assert posterior["positive"].dtype == bool
     assert list(posterior.coords["column"]) == [10, 20, 30]
-    np.testing.assert_allclose(posterior["sums"], posterior["matrix"].sum("column") + posterior["scalar"])
+    np.testing.assert_allclose(
+        posterior["sums"], posterior["matrix"].sum("column") + posterior["scalar"]
+    )
 
 
 def test_named_dimension_variables():
@@ -110,7 +112,7 @@ def test_units_and_origins_do_not_matter(approximation):
 
 def test_single_precision_data():
     X, y = logistic_data(300, 3)
-    X = (X + [0, 0, 2000]).astype("float32")
+    X = (X + np.array([0, 0, 2000])).astype("float32")
     single, double = (fit(pml.logistic_model(x, y), "normal") for x in (X, X.astype(float)))
     np.testing.assert_allclose(mode(single), mode(double), rtol=1e-7)
     np.testing.assert_allclose(sd(single), sd(double), rtol=1e-7)
@@ -186,7 +188,9 @@ def test_separation_under_a_flat_prior_names_the_column(kind, builder, approxima
     if builder is pml.softmax_model:
         y = np.where(frame.dose > 1, 2, y)
     separated = y == y.max()
-    frame["marker"] = separated + 0.1 * X[:, 0] ** 2 / 9 if kind == "complete" else separated & (X[:, 0] > 0)
+    frame["marker"] = (
+        separated + 0.1 * X[:, 0] ** 2 / 9 if kind == "complete" else separated & (X[:, 0] > 0)
+    )
     with pytest.raises(LaplaceError, match="marker"):
         fit(builder(frame[["age", "marker"]], y, prior_precision=0), approximation)
     assert np.isfinite(flat(fit(builder(frame[["age", "marker"]], y), approximation), "beta")).all()
@@ -198,7 +202,9 @@ def test_softmax_with_no_baseline():
 
     def build(prior):
         with pm.Model() as model:
-            pm.Categorical("y", logit_p=np.ones((200, 1)) @ prior("score", shape=(1, 3)), observed=y)
+            pm.Categorical(
+                "y", logit_p=np.ones((200, 1)) @ prior("score", shape=(1, 3)), observed=y
+            )
         return model
 
     draws = flat(fit(build(pm.Normal)), "score")[:, 0]
@@ -227,7 +233,9 @@ def test_a_mislabelled_probit_row_far_in_the_tail(style):
     result = fit(model, "normal")
     assert 39.9 < 40 * best < 40.1
     np.testing.assert_allclose(mode(result), best, rtol=1e-7)
-    np.testing.assert_allclose(sd(result) ** -2, (slope(best - 1e-5) - slope(best + 1e-5)) / 2e-5, rtol=1e-6)
+    np.testing.assert_allclose(
+        sd(result) ** -2, (slope(best - 1e-5) - slope(best + 1e-5)) / 2e-5, rtol=1e-6
+    )
 
 
 def test_a_mode_on_a_kink():
@@ -280,7 +288,9 @@ def test_models_without_a_smooth_density_are_refused():
     with pytest.raises(LaplaceError, match=r"switch.*[Mm]arginalise"):
         fit(discrete)
     with pm.Model() as batched:
-        pm.Normal("y", pm.Normal("mu"), observed=pm.Minibatch(np.zeros(50), batch_size=5), total_size=50)
+        pm.Normal(
+            "y", pm.Normal("mu"), observed=pm.Minibatch(np.zeros(50), batch_size=5), total_size=50
+        )
     with pytest.raises(LaplaceError, match=r"y uses pm\.Minibatch"):
         fit(batched)
     with pm.Model() as empty:

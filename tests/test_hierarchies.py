@@ -46,7 +46,9 @@ def schools(style):
 
 def schools_log_density(tau):
     covariance = 25 + np.diag(ERRORS**2 + tau**2)
-    return stats.multivariate_normal(cov=covariance).logpdf(EFFECTS) + stats.halfnorm(0, 10).logpdf(tau)
+    return stats.multivariate_normal(cov=covariance).logpdf(EFFECTS) + stats.halfnorm(0, 10).logpdf(
+        tau
+    )
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -83,7 +85,9 @@ def test_the_marginal_agrees_with_quadrature_at_a_large_count():
         for sd in np.exp(log_sd)
     ]
     # The Laplace error of a count n is about 1 / (12 n).
-    np.testing.assert_allclose(marginal_of(model).density(log_sd[None, 20::20]), exact[20::20], atol=0.012)
+    np.testing.assert_allclose(
+        marginal_of(model).density(log_sd[None, 20::20]), exact[20::20], atol=0.012
+    )
     assert_matches_grid(np.log(flat(fit(model), "sd")), log_sd, exact)
 
 
@@ -134,7 +138,8 @@ def crossed_zero_sum(sd):
     frame = table("lme4", "Penicillin")
     groups = [pd.factorize(frame[name])[0] for name in ("plate", "sample")]
     mean = 23 + sum(
-        pm.ZeroSumNormal(f"u{i}", sigma=sd[i], shape=int(g.max()) + 1)[g] for i, g in enumerate(groups)
+        pm.ZeroSumNormal(f"u{i}", sigma=sd[i], shape=int(g.max()) + 1)[g]
+        for i, g in enumerate(groups)
     )
     pm.Normal("y", mean, 0.55, observed=frame.diameter)
     return frame.diameter - 23, [np.equal.outer(g, g) - 1 / (g.max() + 1) for g in groups], 0.55
@@ -166,7 +171,9 @@ def test_two_variance_components_against_their_exact_posterior(body):
     a, b = ((edges[1:] + edges[:-1]) / 2).T
     density = np.empty((60, 60))
     for i, j in np.ndindex(60, 60):
-        root = np.linalg.cholesky(a[i] ** 2 * first + b[j] ** 2 * second + noise**2 * np.eye(len(y)))
+        root = np.linalg.cholesky(
+            a[i] ** 2 * first + b[j] ** 2 * second + noise**2 * np.eye(len(y))
+        )
         residual = linalg.solve_triangular(root, y, lower=True)
         density[i, j] = -np.log(root.diagonal()).sum() - residual @ residual / 2
     density -= (a[:, None] ** 2 + b**2) / 18
@@ -175,6 +182,7 @@ def test_two_variance_components_against_their_exact_posterior(body):
 
 
 @pytest.mark.parametrize("body", [nested, varying_slopes])
+@np.errstate(all="ignore")  # as in laplace_fit
 def test_the_transport_is_an_exact_change_of_variables(body):
     with pm.Model() as model:
         body(pm.HalfNormal("sd", 3, shape=2))
@@ -183,14 +191,18 @@ def test_the_transport_is_an_exact_change_of_variables(body):
     size, target = marginal.joint.size, Warped(marginal.joint, frame)
     z, steps = np.random.default_rng(0).normal(size=(size, 1)), 1e-5 * np.eye(size)
     jacobian = (frame.place(z + steps).points - frame.place(z - steps).points) / 2e-5
-    np.testing.assert_allclose(frame.place(z).log_jacobian, np.linalg.slogdet(jacobian)[1], atol=1e-5)
+    np.testing.assert_allclose(
+        frame.place(z).log_jacobian, np.linalg.slogdet(jacobian)[1], atol=1e-5
+    )
     slope = (target.density(z + steps) - target.density(z - steps)) / 2e-5
     np.testing.assert_allclose(target.gradient(z)[1][:, 0], slope, atol=1e-5)
 
 
 def test_named_dimension_effects():
     with pm.Model(coords={"school": list("ABCDEFGH")}) as model:
-        theta = pmd.Normal("theta", pmd.Normal("mu", 0, 5), pmd.HalfNormal("tau", 10), dims="school")
+        theta = pmd.Normal(
+            "theta", pmd.Normal("mu", 0, 5), pmd.HalfNormal("tau", 10), dims="school"
+        )
         errors, effects = (pmd.as_xtensor(a, dims=("school",)) for a in (ERRORS, EFFECTS))
         pmd.Normal("y", theta, errors, observed=effects)
     tau = np.linspace(0.05, 49.95, 500)
@@ -202,9 +214,13 @@ def test_builders_with_groups_agree_with_nuts():
     frame = table("lme4", "cbpp")
     model = pml.logistic_model("incidence ~ C(period)", frame, trials="size", groups="herd")
     result = fit(model)
-    nuts = pm.sample(4000, model=model, random_seed=0, quiet=True, cores=1, chains=4, target_accept=0.95)
+    nuts = pm.sample(
+        4000, model=model, random_seed=0, quiet=True, cores=1, chains=4, target_accept=0.95
+    )
     for name in ("beta", "herd_effect"):
-        assert_close_to_posterior(flat(result, name), flat(nuts, name).mean(0), flat(nuts, name).std(0))
+        assert_close_to_posterior(
+            flat(result, name), flat(nuts, name).mean(0), flat(nuts, name).std(0)
+        )
     assert abs(pml.loo(result, model).elpd - pml.loo(nuts, model).elpd) < 1.5
 
 

@@ -27,7 +27,9 @@ def test_six_successes_in_nine():
     with pm.Model() as model:
         pm.Binomial("y", 9, pm.Uniform("p"), observed=6)
     logit, plain = fit(model, "normal"), fit(model, "normal", space="original")
-    np.testing.assert_allclose([*mode(logit), *sd(logit)], [special.logit(7 / 11), 0.627], atol=5e-4)
+    np.testing.assert_allclose(
+        [*mode(logit), *sd(logit)], [special.logit(7 / 11), 0.627], atol=5e-4
+    )
     np.testing.assert_allclose([*mode(plain), *sd(plain)], [0.667, 0.157], atol=5e-4)
 
 
@@ -60,8 +62,16 @@ def test_bioassay():
 @pytest.mark.parametrize(
     ("builder", "estimates", "errors"),
     [
-        (pml.logistic_model, [-13.02135, 2.82611, 0.09516, 2.37869], [4.93132, 1.26294, 0.14155, 1.06456]),
-        (pml.probit_model, [-7.45232, 1.62581, 0.05173, 1.42633], [2.54247, 0.69388, 0.08389, 0.59504]),
+        (
+            pml.logistic_model,
+            [-13.02135, 2.82611, 0.09516, 2.37869],
+            [4.93132, 1.26294, 0.14155, 1.06456],
+        ),
+        (
+            pml.probit_model,
+            [-7.45232, 1.62581, 0.05173, 1.42633],
+            [2.54247, 0.69388, 0.08389, 0.59504],
+        ),
     ],
 )
 def test_spector_and_mazzeo(builder, estimates, errors):
@@ -90,7 +100,9 @@ def test_softmax_with_two_classes_is_logistic():
 def test_the_mode_is_the_ridge_solution(precision):
     X, y = logistic_data(120, 5, seed=2)
     result = fit(pml.logistic_model(X, y, intercept=False, prior_precision=precision), "normal")
-    ridge = LogisticRegression(alpha=precision, fit_intercept=False, solver="newton-cholesky", tol=1e-12)
+    ridge = LogisticRegression(
+        alpha=precision, fit_intercept=False, solver="newton-cholesky", tol=1e-12
+    )
     np.testing.assert_allclose(mode(result), ridge.fit(X, y).coef_[0], atol=1e-7)
 
 

@@ -112,7 +112,9 @@ def test_parquet_with_a_level_in_one_partition(scheduler, tmp_path):
     colour = np.where(np.arange(3000) > 2900, "teal", np.where(np.arange(3000) % 2, "red", "blue"))
     frame = pd.DataFrame({"x": X[:, 0], "colour": colour, "y": np.where(y, "yes", "no")})
     dd.from_pandas(frame, npartitions=4).to_parquet(tmp_path)
-    lazy, plain = (pml.logistic_model("y ~ x + colour", f) for f in (dd.read_parquet(tmp_path), frame))
+    lazy, plain = (
+        pml.logistic_model("y ~ x + colour", f) for f in (dd.read_parquet(tmp_path), frame)
+    )
     found, expected = fit(lazy), fit(plain, draws=10_000)
     assert_same_fit(found, expected)
     draws = flat(expected, "beta")
@@ -133,7 +135,7 @@ def test_a_worker_killed_mid_fit(client, tmp_path):
             return block
         os._exit(1)
 
-    with dask.config.set(scheduler=client):
+    with client.as_current(), dask.config.set(scheduler="distributed"):
         rows = da.from_array(X, (5000, 3)).map_blocks(load, meta=X[:0])
         model = pml.logistic_model(rows, da.from_array(y, 5000))
         before = set(client.run(os.getpid).values())

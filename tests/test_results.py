@@ -27,7 +27,9 @@ def cars():
 
 def test_the_layout_is_that_of_pm_sample(cars):
     ours = fit(cars, draws=50, chains=2)
-    theirs = pm.sample(50, tune=50, chains=2, model=cars, quiet=True, compute_convergence_checks=False)
+    theirs = pm.sample(
+        50, tune=50, chains=2, model=cars, quiet=True, compute_convergence_checks=False
+    )
     for group in ("observed_data", "constant_data"):
         xr.testing.assert_equal(ours[group].to_dataset(), theirs[group].to_dataset())
     names = ["beta", "sigma", "mean"]
@@ -44,7 +46,9 @@ def test_a_result_saves_and_its_seed_repeats_it(cars, approximation, tmp_path):
     result.to_netcdf(tmp_path / "fit.nc")
     xr.testing.assert_identical(az.from_netcdf(tmp_path / "fit.nc").load(), result)
     xr.testing.assert_equal(fit(cars, approximation), result)
-    assert not np.isin(flat(fit(cars, approximation, random_seed=2), "sigma"), flat(result, "sigma")).any()
+    assert not np.isin(
+        flat(fit(cars, approximation, random_seed=2), "sigma"), flat(result, "sigma")
+    ).any()
 
 
 def test_a_result_in_the_first_format_still_opens():
@@ -55,7 +59,9 @@ def test_a_result_in_the_first_format_still_opens():
         assert set(saved[group].variables) <= set(fresh[group].variables)
         assert set(saved[group].attrs) <= set(fresh[group].attrs)
     np.testing.assert_allclose(saved.fit.mean_vector, fresh.fit.mean_vector, rtol=1e-6)
-    np.testing.assert_allclose(*(pml.predict_proba(r, model=model) for r in (saved, fresh)), atol=0.05)
+    np.testing.assert_allclose(
+        *(pml.predict_proba(r, model=model) for r in (saved, fresh)), atol=0.05
+    )
 
 
 def test_arviz_and_pymc_take_the_result(cars):

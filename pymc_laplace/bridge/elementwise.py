@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.tensor.utils import import_func_from_string
 from pytensor.graph import Apply
 from pytensor.scalar import math as scalar_math
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.utils import import_func_from_string
 from scipy import special
 
 # exp overflows from 709.8.

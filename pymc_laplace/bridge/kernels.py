@@ -94,8 +94,8 @@ def _reduce(op: Any, site: Site) -> Kernel | None:
     ufunc = array_function(op.scalar_op)
     if not isinstance(ufunc, np.ufunc):
         return None
-    ufunc = {np.bitwise_and: np.logical_and, np.bitwise_or: np.logical_or}.get(ufunc, ufunc)
-    return Kernel(partial(ufunc.reduce, axis=axes), index=axes)
+    logical: dict[Any, Any] = {np.bitwise_and: np.logical_and, np.bitwise_or: np.logical_or}
+    return Kernel(partial(logical.get(ufunc, ufunc).reduce, axis=axes), index=axes)
 
 
 @kernel.register(CumOp)

@@ -41,5 +41,5 @@ def log_likelihood_blocks(
     step = max(1, 10 * _BLOCK_ELEMENTS // (count * int(np.prod(shape[1:]))))
     for start in range(0, shape[0], step):
         program = Program(graph.examples(), graph.data, [term[start : start + step]])
-        (block,) = program.in_chunks(*values)
-        yield np.broadcast_to(block, (*block.shape[:-1], count))
+        (rows,) = program.in_chunks(*values)
+        yield np.broadcast_to(rows, (*rows.shape[:-1], count))

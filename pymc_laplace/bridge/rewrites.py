@@ -9,7 +9,8 @@ import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile import SharedVariable
-from pytensor.graph import Constant
+from pytensor.compile.builders import SymbolicOp
+from pytensor.graph import Apply, Constant
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor import special
 from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor
@@ -20,6 +21,7 @@ from pytensor.tensor.subtensor import Subtensor
 from scipy import sparse
 
 from pymc_laplace.bridge.elementwise import log_ndtr
+from pymc_laplace.bridge.kernels import SPARSE_PRODUCTS
 from pymc_laplace.bridge.lazy import LazyRows
 from pymc_laplace.bridge.special import LogNormalCdf
 from pymc_laplace.bridge.tracing import evaluate
@@ -100,6 +102,8 @@ def fold(variable: Any) -> Any:
     if node is None or not node.inputs:
         return variable
     op, first = node.op, node.inputs[0]
+    if isinstance(op, (SymbolicOp, *SPARSE_PRODUCTS)):
+        return _with_static_shape(variable)
     if isinstance(op, Shape | Shape_i) and None not in first.type.shape:
         shape = np.array(first.type.shape, dtype="int64")
         return pt.constant(shape[op.i] if isinstance(op, Shape_i) else shape)
@@ -111,6 +115,19 @@ def fold(variable: Any) -> Any:
     if foldable and all(isinstance(v, Constant) for v in node.inputs) and len(node.outputs) == 1:
         return pt.constant(evaluate([variable], {})[0].astype(variable.type.dtype))
     return variable
+
+
+def _with_static_shape(variable: Any) -> Any:
+    """Give the inputs' static shapes to the result of an op that does not pass them on."""
+    op, inputs = variable.owner.op, variable.owner.inputs
+    tensors = all(hasattr(v.type, "shape") for v in (variable, *inputs))
+    if variable.owner.nout > 1 or not tensors or None not in variable.type.shape:
+        return variable
+    if isinstance(op, SymbolicOp):
+        shape = op.build_inner_graph(*inputs)[0].type.shape
+    else:
+        shape = inputs[0].type.shape[:-1] + inputs[1].type.shape[1:]
+    return Apply(op, inputs, [variable.type.clone(shape=shape)()]).out
 
 
 def _number(variable: Any) -> float | None:

@@ -138,8 +138,8 @@ class RowFunction:
     def _inputs(self, heads: Sequence[np.ndarray], block: Sequence[Any]) -> list[np.ndarray]:
         predictors: list[Any] = [None] * len(self._predictors)
         for piece, head in zip(self.pieces, heads, strict=True):
-            shared = piece.design is None
-            part = head.swapaxes(0, 1) if shared else _product(block[piece.design], head)
+            at = piece.design
+            part = head.swapaxes(0, 1) if at is None else _product(block[at], head)
             total = predictors[piece.predictor]
             predictors[piece.predictor] = part if total is None else total + part
         return [

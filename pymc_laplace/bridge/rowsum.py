@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class RowSum:
         count = -(-self.rows // length)
         count += -count % WORKERS if count > 1 else 0
         edges = np.unique(np.linspace(0, self.rows, count + 1).astype(int)).tolist()
-        return [[a[i:j] for a in self.arrays] for i, j in zip(edges, edges[1:], strict=False)]
+        return [[a[i:j] for a in self.arrays] for i, j in pairwise(edges)]
 
     @cached_property
     def _sparse_blocks(self) -> list[list[Any]]:

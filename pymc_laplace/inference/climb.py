@@ -39,9 +39,9 @@ def climb(
     """
     points = starts.copy()
     values, gradient = target.gradient(points)
-    active = np.arange(points.shape[1])
+    active: np.ndarray = np.arange(points.shape[1])
     history: deque = deque(maxlen=_MEMORY)
-    length, scale = np.ones(len(active)), np.ones(len(active))
+    length, scale = np.ones((2, len(active)))
     for _ in range(iterations):
         direction = _ascent(gradient, history, scale)
         gain = _dot(gradient, direction)

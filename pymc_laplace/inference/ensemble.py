@@ -172,7 +172,8 @@ def hamiltonian_sample(
         points = chains.metric.place(z.reshape(target.size, -1)).points
         points = target.frame.place_all(points).reshape(z.shape)
         shares = effective_shares(points)
-        factor = shortfall(shares, goal, patient=target.cost < 5000 and moves < 3 * length)
+        factor = shortfall(shares, goal, patient=target.cost < 5000 and moves < 6 * length)
+        factor = max(factor, _LEAST_ESS / max(shares.min(), 1e-9))
         if factor <= 1 or chains.gradients >= _BUDGET * count:
             break
         planned = int(moves * np.clip(1.2 * factor, 1.25, 3)) + 1

@@ -37,8 +37,8 @@ def move(
     """
     count = walkers.points.shape[1]
     # Each walker has its own step, now and then a short one, so that none sticks in a tight spot.
-    step = duration / steps * rng.uniform(0.75, 1.25, count)
-    step *= np.where(rng.random(count) < 0.06, 0.25, 1)
+    jitter = rng.uniform(0.75, 1.25, count)
+    step = duration / steps * jitter * np.where(rng.random(count) < 0.06, 0.25, 1)
     cos, sin = np.cos(step), np.sin(step)
 
     z, gradients = walkers.points, walkers.gradients

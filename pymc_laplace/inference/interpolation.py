@@ -45,7 +45,7 @@ class Tails(Frame):
     """
 
     def __init__(self, powers: np.ndarray) -> None:
-        self.left, self.right = powers[..., None]
+        self.left, self.right = powers[0, :, None], powers[1, :, None]
 
     @classmethod
     def fitted(cls, knots: Sequence[np.ndarray], falls: Sequence[np.ndarray]) -> "Tails":

@@ -43,7 +43,7 @@ def _stage(index: int, factors: Sequence[Precision], fit: np.ndarray, say: np.nd
             matrices.append(sum(w * change for w, change in zip(recipe, changes, strict=True)))
         patterns = (vectors.T * say) @ flat
         multiples = (patterns @ flat.T / (patterns**2).sum(axis=1, keepdims=True)) @ fit
-    stack = sparse.vstack(matrices, format="csr") if sparse.issparse(base) else np.vstack(matrices)
+    stack: Any = sparse.vstack(matrices, "csr") if sparse.issparse(base) else np.vstack(matrices)
     if sparse.issparse(stack) and stack.nnz > 0.1 * np.prod(stack.shape):
         stack = stack.toarray()
     return _Stage(rows, columns, stack, stack.T, multiples)

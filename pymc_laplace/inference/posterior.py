@@ -90,11 +90,9 @@ def _summarise(
     if found is None or (measured and found.mean_error > 2 * POOR):
         draws = sample.points[-len(mean) :]
         sd = draws.std(axis=1)
-        errors = (
-            np.abs(draws.mean(axis=1) - mean) / sd,
-            np.abs(np.sqrt(covariance.diagonal()) / sd - 1),
-        )
-        return Posterior(sample, mean, covariance, laplace, *(e.max() for e in errors), True, modes)
+        mean_error = (np.abs(draws.mean(axis=1) - mean) / sd).max()
+        sd_error = np.abs(np.sqrt(covariance.diagonal()) / sd - 1).max()
+        return Posterior(sample, mean, covariance, laplace, mean_error, sd_error, True, modes)
     # Cutting a share of mass from a normal's tail moves its mean by about twice that, in sd.
     mean_error = max(found.mean_error, 2 * found.outside)
     poor = mean_error - 2 * found.noise > POOR or found.sd_error > POOR or found.roughness > 1

@@ -85,8 +85,11 @@ def probe(
 
     stretch = (outward(odd) * outward(z) / sd**2).mean(axis=1) / 2
     errors = np.abs(shifts.mean(axis=1)).max(), np.abs(stretch).max(), roughness
+    mean_error, sd_error, roughness = np.nan_to_num(errors, nan=np.inf, posinf=np.inf).tolist()
     return Probe(
-        *(float(np.nan_to_num(error, nan=np.inf, posinf=np.inf)) for error in errors),
+        mean_error,
+        sd_error,
+        roughness,
         noise=roughness / np.sqrt(z.shape[1]),
         outside=max(outside, np.isinf(ratios).mean()),
         shift=even.mean(axis=1),
