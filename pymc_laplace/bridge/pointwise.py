@@ -31,9 +31,9 @@ def log_likelihood_blocks(
         total, heads = target.sums[name], target.heads(points)[list(target.sums).index(name)]
         step = max(1, _BLOCK_ELEMENTS // (count * total.function.program("pointwise").width))
         for first in range(0, total.rows, _LOADED_ROWS):
-            loaded = total.select(slice(first, first + _LOADED_ROWS))
+            loaded = total.select(first, first + _LOADED_ROWS)
             for start in range(0, loaded.rows, step):
-                yield loaded.select(slice(start, start + step)).pointwise(heads)
+                yield loaded.select(start, start + step).pointwise(heads)
         return
     # Rows that are not separate are all computed for each block, so the blocks are long.
     term = term if term.ndim else term[None]

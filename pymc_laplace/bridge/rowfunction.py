@@ -9,13 +9,14 @@ import numpy as np
 import pytensor
 from scipy import sparse
 
+from pymc_laplace.bridge.gram import grams
 from pymc_laplace.bridge.program import Program
 from pymc_laplace.bridge.rows import RowStructure
 
 type Wanted = Literal["density", "force", "gradient", "curvature", "pointwise"]
 
 #: Elements per intermediate array: long enough to hide Python's overhead, short enough for cache.
-BLOCK_ELEMENTS = 50_000
+BLOCK_ELEMENTS = 200_000
 
 
 def gradients(cost: Any, wrt: Sequence[Any]) -> list[Any]:
@@ -130,7 +131,7 @@ class RowFunction:
                 sums[number] = _total(slope, rows, batch)[None]
             else:
                 slope = np.broadcast_to(slope, (piece.width, rows, batch))
-                sums[number] = _product(block[piece.design].T, slope.swapaxes(0, 1)).swapaxes(0, 1)
+                sums[number] = product(block[piece.design].T, slope.swapaxes(0, 1)).swapaxes(0, 1)
         if wanted == "curvature":
             sums |= self._grams(outputs[len(self._predictors) :], block, rows)
         return sums
@@ -139,7 +140,7 @@ class RowFunction:
         predictors: list[Any] = [None] * len(self._predictors)
         for piece, head in zip(self.pieces, heads, strict=True):
             at = piece.design
-            part = head.swapaxes(0, 1) if at is None else _product(block[at], head)
+            part = head.swapaxes(0, 1) if at is None else product(block[at], head)
             total = predictors[piece.predictor]
             predictors[piece.predictor] = part if total is None else total + part
         return [
@@ -178,14 +179,15 @@ class RowFunction:
 
     def _grams(self, second: list[np.ndarray], block: Sequence[Any], rows: int) -> dict:
         second = [np.broadcast_to(a, (*a.shape[:-2], rows, self.width)) for a in second]
-        grams = {}
+        blocks = {}
         for (i, a), (j, b) in combinations_with_replacement(enumerate(self.pieces), 2):
-            weights = second[a.predictor].reshape(a.width, rows, self.width)
             left, right = (None if p.design is None else block[p.design] for p in (a, b))
-            for s in range(a.width):
-                for t in range(s if i == j else 0, b.width):
-                    grams[i, s, j, t] = _gram(left, -weights[s, :, b.first + t], right)
-        return grams
+            pairs = [(s, t) for s in range(a.width) for t in range(s if i == j else 0, b.width)]
+            own, other = np.transpose(pairs)
+            weights = second[a.predictor].reshape(a.width, rows, self.width)
+            found = grams(left, -weights[own, :, b.first + other], right)
+            blocks |= {(i, s, j, t): gram for (s, t), gram in zip(pairs, found, strict=True)}
+        return blocks
 
 
 def _total(values: np.ndarray, rows: int, batch: int) -> np.ndarray:
@@ -193,7 +195,7 @@ def _total(values: np.ndarray, rows: int, batch: int) -> np.ndarray:
     return total if total.shape[-1] == batch else np.repeat(total, batch, axis=-1)
 
 
-def _product(matrix: Any, stack: np.ndarray) -> np.ndarray:
+def product(matrix: Any, stack: np.ndarray) -> np.ndarray:
     """Multiply an (m, k) matrix into a (k, width, batch) stack, giving (width, m, batch)."""
     if sparse.issparse(matrix):
         parts = [matrix @ stack[:, column] for column in range(stack.shape[1])]
@@ -201,21 +203,3 @@ def _product(matrix: Any, stack: np.ndarray) -> np.ndarray:
     if stack.shape[2] == 1:
         return (stack[..., 0].T @ matrix.T)[..., None]
     return matrix @ stack.swapaxes(0, 1)
-
-
-def _gram(left: Any, weights: np.ndarray, right: Any) -> Any:
-    """Return left' diag(weights) right, where None is a column of ones."""
-    if left is None:
-        return np.array([[weights.sum()]]) if right is None else (weights @ right)[None]
-    if right is None:
-        return (weights @ left)[:, None]
-    if sparse.issparse(left):
-        data = left.data * np.repeat(weights, np.diff(left.indptr))
-        return sparse.csc_array((data, left.indices, left.indptr), left.shape[::-1]) @ right
-    if sparse.issparse(right):
-        return _gram(right, weights, left).T
-    if left is right and weights.min() >= 0:
-        # A matrix times its own transpose takes half the arithmetic.
-        left = right = left * np.sqrt(weights)[:, None]
-        return left.T @ right
-    return (left * weights[:, None]).T @ right

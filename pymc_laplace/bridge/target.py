@@ -17,12 +17,14 @@ from pytensor.graph.utils import MethodNotDefined
 from scipy import sparse
 
 from pymc_laplace.bridge.graph import ModelGraph
+from pymc_laplace.bridge.narrow import Narrowed, seen_size
 from pymc_laplace.bridge.program import Program
 from pymc_laplace.bridge.rowfunction import RowFunction, Wanted, gradients
 from pymc_laplace.bridge.rows import find_rows, is_lazy
 from pymc_laplace.bridge.rowsum import RowSum
 from pymc_laplace.bridge.sparsity import Colouring, dependence
 from pymc_laplace.errors import LaplaceError
+from pymc_laplace.inference.frames import Gaussian
 from pymc_laplace.inference.target import Expansion, Target
 
 _NO_DERIVATIVE = (NullTypeGradError, NotImplementedError, MethodNotDefined)
@@ -60,7 +62,7 @@ class GraphTarget(Target):
                     rest.append(term)
                     continue
                 arrays = RowFunction.arrays_of(structure) or [np.empty((structure.rows, 0))]
-                self.sums[name] = RowSum(RowFunction(structure), arrays, structure.rows)
+                self.sums[name] = RowSum(RowFunction(structure), arrays)
                 self._heads += [p.head for ps in structure.predictors.values() for p in ps]
                 rest += structure.rest
             self._rest = pt.add(*(term.sum() for term in rest))
@@ -232,13 +234,17 @@ class GraphTarget(Target):
         self._second  # noqa: B018 - built here, so that the copy shares it
         rng, sketch = np.random.default_rng(0), copy(self)
         sketch.streamed = False
-        sketch.sums = self.sums | {
-            name: total.select(
-                np.sort(rng.choice(total.rows, rows, replace=False)), total.rows / rows
-            )
-            for name, total in long.items()
-        }
+        sketch.sums = self.sums | {name: total.sample(rows, rng) for name, total in long.items()}
         return sketch
+
+    def narrowed(self, frame: Gaussian) -> tuple[Target, np.ndarray] | None:
+        """Restrict a generalised linear model to the directions its rows see, if they are few."""
+        if not 0 < seen_size(list(self.sums.values())) <= self.size / 2 or self.streamed:
+            return None
+        if not self.is_concave():
+            return None
+        narrow = Narrowed(self, frame)
+        return narrow, narrow.basis
 
     def is_concave(self) -> bool:
         """Recognise a generalised linear model under a Gaussian or flat prior.
@@ -260,7 +266,7 @@ class GraphTarget(Target):
             return False
         values = [_full(rest, 72)]
         for total, heads in zip(self.sums.values(), self.heads(lines), strict=True):
-            values.append(total.select(slice(100)).pointwise(heads))
+            values.append(total.select(0, 100).pointwise(heads))
         a, middle, b = np.split(_stacked(values, 72), 3, axis=1)
         return not (a + b - 2 * middle > 1e-9 * (1 + np.abs(a) + np.abs(b))).any()
 

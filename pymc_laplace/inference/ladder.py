@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from pymc_laplace.inference.ensemble import hamiltonian_sample
-from pymc_laplace.inference.frames import Frame, Warped
+from pymc_laplace.inference.frames import Affine, Frame, Warped
 from pymc_laplace.inference.importance import importance_sample
 from pymc_laplace.inference.mode import Mode
 from pymc_laplace.inference.probe import MOST_ROUGHNESS, Probe, probe
@@ -46,7 +46,11 @@ def correct(
     first = probe(whitened, seed, refine=True)
     if accurate := _normal_centre(whitened, seed, first):
         centre, last = accurate
-        z = centre[:, None] + rng.normal(size=(target.size, count))
+        z = rng.normal(size=(target.size, count))
+        if count >= _FEWEST_DRAWS:
+            # Among thousands of means, chance alone would put some 0.06 sd off.
+            z -= z.mean(axis=1, keepdims=True)
+        z += centre[:, None]
         method = METHODS[last is not first]
         return Sample(frame.place_all(z), method, count, last.pareto_k, last.evidence), first
     enough, shift = max(count, _FEWEST_DRAWS), np.nan_to_num(first.shift)
@@ -60,6 +64,23 @@ def correct(
         spaced = np.arange(count) * enough // count
         sample = sample._replace(points=sample.points[:, spaced], ess=min(sample.ess, count))
     return sample, first
+
+
+def correct_mode(
+    target: Target, mode: Mode, count: int, rng: np.random.Generator, progress: Progress
+) -> tuple[Sample, Probe]:
+    """Correct the normal at a target's only mode, in just the directions that can need it."""
+    narrowed = target.narrowed(mode.frame)
+    if narrowed is None:
+        return correct(target, mode.frame, count, rng, progress)
+    narrow, basis = narrowed
+    sample, _ = correct(
+        narrow, Affine(np.zeros(narrow.size), np.ones(narrow.size)), count, rng, progress
+    )
+    z = rng.normal(size=(target.size, count))
+    z += basis @ (sample.points - basis.T @ z)
+    found = probe(Warped(target, mode.frame), int(rng.integers(2**63)))
+    return sample._replace(points=mode.frame.place_all(z)), found
 
 
 def correct_modes(

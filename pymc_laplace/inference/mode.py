@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_laplace.inference.climb import climb
-from pymc_laplace.inference.frames import Gaussian, Warped
+from pymc_laplace.inference.frames import Gaussian, Warped, squared_norm
 from pymc_laplace.inference.precision import (
     Elimination,
     NotPositiveDefiniteError,
@@ -25,6 +25,9 @@ _MAX_ITERATIONS = 200
 _CONVERGED, _POLISHED = 1e-9, 1e-18
 # The curvature must predict the gradient this far from the mode (in sd), to within this share.
 _NEARBY, _AGREEMENT = 1e-3, 0.1
+# A decrement from which one more step may converge, and the agreement that then shows it has.
+_NEARLY, _CLOSE_AGREEMENT = 1e-5, 1e-4
+_STREAMED_SKETCH = 8_000_000  # rows × parameters
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,11 @@ def _leave_saddle(target: Target, point: np.ndarray, here: Expansion) -> np.ndar
     raise NoModeError("flat", np.linalg.norm(vectors[:, values <= max(values[0], 1e-11)], axis=1))
 
 
+def _curvature_is_costly(target: Target) -> bool:
+    """Tell whether one curvature costs as much as the gradients of a whole quasi-Newton climb."""
+    return target.size > 300 and not target.streamed
+
+
 def newton(
     target: Target, start: np.ndarray, tolerance: float, elimination: Elimination | None = None
 ) -> Mode:
@@ -143,6 +151,11 @@ def newton(
         if definite and (gain < tolerance or at_rounding_error):
             return Mode(point + step, here.value + gain / 2, precision)
 
+        if definite and elimination is None and _curvature_is_costly(target) and gain > _NEARLY:
+            moved = approach(target, point, precision, tolerance / 3)
+            if not np.array_equal(moved, point) and _is_finite(there := target.expand(moved)):
+                point, here = moved, there
+                continue
         # Close to the mode the full step is right, and trying it first saves a pass.
         if definite and (gain < 1 or target.streamed) and np.abs(step).max() < target.longest_step:
             there = target.expand(point + step)
@@ -171,22 +184,24 @@ def approach(target: Target, start: np.ndarray, guide: Precision, tolerance: flo
     return frame.place(z).points[:, 0]
 
 
-def _start_from_sketch(target: Target, start: np.ndarray) -> np.ndarray:
+def _start_from_sketch(target: Target, start: np.ndarray) -> np.ndarray | None:
     """Let a subsample do the long climb, so that all the data need the curvature only once."""
-    sketch = target.sketch(max(4000, 100 * target.size))
+    # A streamed pass is so slow that a subsample as large as fits in memory repays itself.
+    rows = _STREAMED_SKETCH // target.size if target.streamed else 100 * target.size
+    sketch = target.sketch(max(4000, rows))
     if sketch is None:
-        return start
+        return None
     try:
         rough = newton(sketch, start, tolerance=target.size)
     except NoModeError:
-        return start  # as when only the subsample is separated
+        return None  # as when only the subsample is separated
     if target.streamed:
         return rough.point
-    return approach(target, rough.point, rough.precision, _CONVERGED / 3)
+    return approach(target, rough.point, rough.precision, _NEARLY / 3)
 
 
-def _verify(target: Target, mode: Mode) -> None:
-    """Check that the curvature describes the neighbourhood.
+def _verify(target: Target, mode: Mode) -> bool:
+    """Check that the curvature describes the neighbourhood, and tell whether it does so closely.
 
     It does not on a kink or a boundary, nor where the density only levels off, as under
     separation: there the decrement vanishes while the standard deviation grows without limit.
@@ -202,11 +217,19 @@ def _verify(target: Target, mode: Mode) -> None:
     misfit /= _NEARBY * np.linalg.norm(mode.precision.square_root, axis=1)
     if misfit.max() > _AGREEMENT:
         raise NoModeError("flat", misfit)
+    plus, minus = np.hsplit(gradients + z, 2)
+    centred = squared_norm((plus + minus) / 2).max() < _CONVERGED
+    return bool(centred and np.abs(plus - minus).max() / (2 * _NEARBY) < _CLOSE_AGREEMENT)
 
 
 def find_mode(target: Target, start: np.ndarray) -> Mode:
     """Find the mode uphill of `start`, or raise `NoModeError`."""
-    tolerance = _CONVERGED if target.expensive else _POLISHED
-    mode = newton(target, _start_from_sketch(target, start), tolerance)
+    if (near := _start_from_sketch(target, start)) is not None:
+        # On long data the curvature barely changes over the last step, which saves passes.
+        mode = newton(target, near, _NEARLY)
+        if _verify(target, mode):
+            return mode
+        start = mode.point
+    mode = newton(target, start, _CONVERGED if target.expensive else _POLISHED)
     _verify(target, mode)
     return mode

@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_laplace.inference.frames import Frame, Warped
 from pymc_laplace.inference.importance import student_t
-from pymc_laplace.inference.ladder import correct, correct_modes
+from pymc_laplace.inference.ladder import correct, correct_mode, correct_modes
 from pymc_laplace.inference.mode import Mode, NoModeError, find_mode
 from pymc_laplace.inference.nested import Marginal
 from pymc_laplace.inference.probe import Probe, probe
@@ -118,8 +118,10 @@ def locate(target: Target, start: np.ndarray, request: Request) -> tuple[Target,
 def fit_joint(target: Target, modes: list[Mode], request: Request) -> Posterior:
     """Approximate all coordinates together."""
     mode, found = modes[0], None
-    if len(modes) == 1:
+    if request.approximation != "auto":
         sample, found = _draw(target, mode.frame, request)
+    elif len(modes) == 1:
+        sample, found = correct_mode(target, mode, request.count, request.rng, request.progress)
     else:
         sample = correct_modes(target, modes, request.count, request.rng, request.progress)
     root = mode.precision.square_root

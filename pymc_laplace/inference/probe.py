@@ -13,8 +13,8 @@ import numpy as np
 from pymc_laplace.inference.frames import Warped, standard_log_density
 from pymc_laplace.inference.weights import Evidence, importance_evidence, smooth
 
-# The fewest pairs for a cheap and for an expensive target, and the most for any.
-_CHEAP_PAIRS, _EXPENSIVE_PAIRS, _MOST_PAIRS = 128, 16, 400
+# The fewest pairs for a cheap and for an expensive target (Pareto k needs 25 points), and the most.
+_CHEAP_PAIRS, _EXPENSIVE_PAIRS, _MOST_PAIRS = 128, 13, 400
 # The standard error, in sd, to which the error of each mean is measured.
 _PRECISION = 0.015
 #: A roughness of 0.25 is a skewness of up to 0.35, which moves a 5% quantile by 0.1 sd.

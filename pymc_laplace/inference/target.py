@@ -69,6 +69,10 @@ class Target(ABC):
         """Return a stand-in from about this many rows of the data, if it has many more."""
         return None
 
+    def narrowed(self, frame: Any) -> "tuple[Target, np.ndarray] | None":
+        """Return the target on the span of a basis, outside which the frame's normal is exact."""
+        return None
+
     def is_concave(self) -> bool:
         """Tell whether the log density is known to have at most one mode."""
         return False
