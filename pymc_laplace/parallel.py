@@ -1,15 +1,18 @@
-"""Threads over blocks of rows. NumPy releases the GIL, so they share the cores and the data."""
+"""Threads over blocks of rows or points. NumPy releases the GIL, so they share the cores and the data."""
 
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from contextvars import ContextVar, copy_context
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 # Blocks are short NumPy calls, and more threads than this mostly wait for the GIL.
 WORKERS = min(os.cpu_count() or 1, 4)
+_in_share = ContextVar("in_share", default=False)
 
 
 @cache
@@ -30,10 +33,24 @@ def single_threaded_blas() -> Any:
 
 def map_shares[T, R](function: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
     """Split the items into one run per thread, and return the function's result for each run."""
-    count = min(WORKERS, len(items))
+    count = 1 if _in_share.get() else min(WORKERS, len(items))
     if count < 2:
         return [function(items)]
-    shares = [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
+
+    def run(number: int) -> R:
+        _in_share.set(True)
+        return function(items[number * len(items) // count : (number + 1) * len(items) // count])
+
+    # NumPy's error state lives in the context too.
+    first, *rest = (partial(copy_context().run, run, number) for number in range(count))
     with single_threaded_blas():
-        others = [_pool(os.getpid()).submit(function, share) for share in shares[1:]]
-        return [function(shares[0]), *(future.result() for future in others)]
+        others = [_pool(os.getpid()).submit(share) for share in rest]
+        return [first(), *(future.result() for future in others)]
+
+
+def reuse_memory() -> None:
+    """Have glibc keep freed temporaries, where it would unmap each and fault the next one in.
+
+    It keeps blocks up to the size of the largest that it has unmapped, to at most 32 MB.
+    """
+    np.empty(32_000_000, np.uint8)

@@ -7,6 +7,7 @@ inner loops run over the batch however small the variables are.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, singledispatch
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ from pymc_laplace.bridge.linalg import matrix_function
 SPARSE_PRODUCTS = (SparseDot, StructuredDot)
 INDEXING = (subtensor.Subtensor, subtensor.AdvancedSubtensor)
 SCATTERING = (subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
+# A compiled function reuses its storage, and a user's op may too, so threads take turns.
+_FOREIGN_OP = RLock()
 
 
 @dataclass(frozen=True)
@@ -217,10 +220,11 @@ def pointwise_kernel(node: Any, site: Site) -> Callable:
             for i, array in zip(varying, arrays, strict=True)
         ]
         results = []
-        for at in np.ndindex(batch):
-            for i, array in zip(varying, full, strict=True):
-                values[i] = np.array(array[..., *at], dtype=node.inputs[i].type.dtype)
-            results.append([np.array(result) for result in perform(*values)])
+        with _FOREIGN_OP:
+            for at in np.ndindex(batch):
+                for i, array in zip(varying, full, strict=True):
+                    values[i] = np.array(array[..., *at], dtype=node.inputs[i].type.dtype)
+                results.append([np.array(result) for result in perform(*values)])
         return [
             np.stack(output, axis=-1).reshape(output[0].shape + batch)
             for output in zip(*results, strict=True)

@@ -14,8 +14,8 @@ from pymc_laplace.parallel import WORKERS, map_shares
 
 # A block of a dense design is read twice, for the predictor and the gradient: keep it in cache.
 _DESIGN_ELEMENTS = 400_000
-# Every sparse product makes an output as long as the head, so sparse blocks are much longer.
-_SPARSE_ROWS_PER_COLUMN = 16
+# Every sparse product makes an output as long as the head, or its square, so blocks are longer.
+_ROWS_PER_GROUP, _ROWS_PER_SPARSE_COLUMN, _SPARSE_ROWS = 3, 32, 8192
 # The most elements in one predictor of a sparse block; longer batches are split.
 _PREDICTOR_ELEMENTS = 2_000_000
 # A shorter batch makes such short inner loops that its points are quicker one by one.
@@ -47,7 +47,11 @@ class RowSum:
         designs = [(self.arrays[p.design], p) for p in function.pieces if p.design is not None]
         dense = [p for a, p in designs if a.ndim == 2 and not sparse.issparse(a)]
         self._dense_columns = sum(p.length for p in dense)
-        self._sparse_columns = sum(p.length for _, p in designs) - self._dense_columns
+        self._sparse_rows = sum(
+            p.length * (_ROWS_PER_GROUP if a.ndim == 1 else _ROWS_PER_SPARSE_COLUMN)
+            for a, p in designs
+            if a.ndim == 1 or sparse.issparse(a)
+        )
         # In elementwise operations per point; a matrix product does several in the time of one.
         entries = sum(p.width * (a.nnz if sparse.issparse(a) else a.size / 4) for a, p in designs)
         self.cost = self.rows * 3 * function.program("density").cost + entries
@@ -67,7 +71,9 @@ class RowSum:
     def sample(self, count: int, rng: np.random.Generator) -> "RowSum":
         """Return the sum over random rows, in memory, scaled up to stand in for the whole."""
         rows = np.sort(rng.choice(self.rows, count, replace=False))
-        part = self._load(rows) if self.lazy else RowSum(self.function, [a[rows] for a in self.arrays])
+        part = (
+            self._load(rows) if self.lazy else RowSum(self.function, [a[rows] for a in self.arrays])
+        )
         part.weight = self.rows / count
         return part
 
@@ -84,14 +90,13 @@ class RowSum:
 
     @cached_property
     def _sparse_blocks(self) -> list[list[Any]]:
-        length = max(4096, _SPARSE_ROWS_PER_COLUMN * self._sparse_columns)
-        length = min(length, max(4096, -(-self.rows // WORKERS)))
+        length = max(_SPARSE_ROWS, min(self._sparse_rows, -(-self.rows // WORKERS)))
         return [self.function.prepare(block) for block in self._blocks(length)]
 
     def _local(self, wanted: Wanted, heads: Sequence[np.ndarray], threads: bool = True) -> dict:
         batch = heads[0].shape[-1]
         one_by_one = 1 < batch < _SHORT_BATCH and self.rows > 4000
-        if self._sparse_columns:
+        if self._sparse_rows:
             blocks = self._sparse_blocks
             most = max(16, _PREDICTOR_ELEMENTS // (blocks[0][0].shape[0] * self.function.width))
             if batch > most:
@@ -111,7 +116,7 @@ class RowSum:
 
         def total(share: Sequence[list[Any]]) -> dict:
             at_once = partial(self.function, wanted, heads)
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"):  # a Dask worker has its own state
                 return _add(map(by_point if one_by_one else at_once, share))
 
         worth_threads = threads and self.cost * batch > 1e6
@@ -136,7 +141,9 @@ class RowSum:
         for span, blocks in self._partitions:
             if (own := rows[slice(*np.searchsorted(rows, [span.start, span.stop]))]).size:
                 parts.append(dask.delayed(_take)(own - span.start, *blocks))
-        return RowSum(self.function, [np.concatenate(a) for a in zip(*dask.compute(*parts), strict=True)])
+        return RowSum(
+            self.function, [np.concatenate(a) for a in zip(*dask.compute(*parts), strict=True)]
+        )
 
     def _over_partitions(self, wanted: Wanted, heads: Sequence[np.ndarray]) -> dict:
         import dask

@@ -1,15 +1,19 @@
 """Changes of variables under which a posterior is close to a standard normal."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from pymc_laplace.inference.precision import Precision
 from pymc_laplace.inference.target import Target
+from pymc_laplace.parallel import map_shares
 
 _BLOCK_ELEMENTS = 100_000
+# From this many coordinates, a frame costs about as much as the rows do.
+_THREADED_SIZE = 1500
 
 
 class Placed(NamedTuple):
@@ -31,8 +35,12 @@ class Frame(ABC):
     def place_all(self, z: np.ndarray) -> np.ndarray:
         """Map many points in place, a block at a time, since each may be very long."""
         step = max(32, _BLOCK_ELEMENTS // len(z))
-        for start in range(0, z.shape[1], step):
-            z[:, start : start + step] = self.place(z[:, start : start + step]).points
+
+        def place(starts: Sequence[int]) -> None:
+            for start in starts:
+                z[:, start : start + step] = self.place(z[:, start : start + step].copy()).points
+
+        map_shares(place, range(0, z.shape[1], step))
         return z
 
 
@@ -70,6 +78,21 @@ def _times(root: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return root @ vectors if root.ndim == 2 else root[:, None] * vectors
 
 
+def _by_threads[F: Callable](method: F) -> F:
+    """Share a batch of long points between the cores, in place of the target's rows."""
+
+    @wraps(method)
+    def shared(self: "Warped", points: np.ndarray) -> Any:
+        if self.size < _THREADED_SIZE or points.shape[1] < 16 or self.streamed:
+            return method(self, points)
+        parts = map_shares(lambda own: method(self, points.take(own, 1)), range(points.shape[1]))
+        if isinstance(parts[0], tuple):
+            return tuple(np.hstack(outputs) for outputs in zip(*parts, strict=True))
+        return np.hstack(parts)
+
+    return cast(F, shared)
+
+
 class Warped(Target):
     """A target seen through a frame. Its total mass is unchanged, and NaN becomes -inf."""
 
@@ -77,17 +100,20 @@ class Warped(Target):
         self.target, self.frame = target, frame
         self.size, self.cost, self.streamed = target.size, target.cost, target.streamed
 
+    @_by_threads
     def density(self, points: np.ndarray) -> np.ndarray:
         """Return the log density at each point."""
         placed = self.frame.place(points)
         return _valid(self.target.density(placed.points) + placed.log_jacobian)
 
+    @_by_threads
     def gradient(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the log density and its gradient at each point."""
         placed = self.frame.place(points)
         values, gradients = self.target.gradient(placed.points)
         return _valid(values + placed.log_jacobian), placed.pull(gradients)
 
+    @_by_threads
     def force(self, points: np.ndarray) -> np.ndarray:
         """Return the gradient alone."""
         placed = self.frame.place(points)

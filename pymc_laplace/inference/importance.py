@@ -13,6 +13,8 @@ _LEAST_EFFICIENCY = 0.3
 # Stricter than the usual 0.7, because standard deviations and tail quantiles must be right too.
 _LARGEST_K = 0.55
 _PILOT, _ADAPTATIONS = 500, 3
+# In more dimensions than this, the pilot's moments are mostly noise.
+_ADAPTED_SIZE = 100
 
 
 def student_t(size: int, count: int, nu: float, rng: np.random.Generator) -> np.ndarray:
@@ -48,13 +50,15 @@ def importance_sample(
     """Draw in the coordinates behind the frame, or return None if the weights are too uneven."""
     # In many dimensions a t's draws spread over radii that the posterior never visits.
     nu = max(5.0, 1.5 * target.size)
-    frame = Affine(shift / max(1, np.linalg.norm(shift) / 2), np.eye(target.size))
+    adapt = target.size <= _ADAPTED_SIZE
+    root = np.eye(target.size) if adapt else np.ones(target.size)
+    frame = Affine(shift / max(1, np.linalg.norm(shift) / 2), root)
     for adaptation in range(_ADAPTATIONS):
         z, log_weights = _weigh(target, frame, _PILOT, nu, rng)
         found = efficiency(log_weights)
         if found < _LEAST_EFFICIENCY * (adaptation + 0.5) / _ADAPTATIONS:
             return None
-        if found > 0.75:
+        if found > 0.75 or not adapt:
             break
         frame = frame.after(_matched(z, log_weights, nu))
         if found > 0.55 and target.cost > 20_000:

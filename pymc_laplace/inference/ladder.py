@@ -7,55 +7,91 @@ from pymc_laplace.inference.ensemble import hamiltonian_sample
 from pymc_laplace.inference.frames import Affine, Frame, Warped
 from pymc_laplace.inference.importance import importance_sample
 from pymc_laplace.inference.mode import Mode
-from pymc_laplace.inference.probe import MOST_ROUGHNESS, Probe, probe
+from pymc_laplace.inference.probe import MOST_ROUGHNESS, NEAR, Probe, probe, remeasure
 from pymc_laplace.inference.sample import Progress, Sample
 from pymc_laplace.inference.search import Share
+from pymc_laplace.inference.skew import Skewed
 from pymc_laplace.inference.target import Target
 from pymc_laplace.inference.weights import Evidence
 
-METHODS = ("normal", "shifted normal", "importance sampling", "hamiltonian moves")
+METHODS = ("normal", "skewed normal", "importance sampling", "hamiltonian moves")
 # With the Monte Carlo error of 4,000 draws on top, this stays under 0.1 sd.
 _TOLERANCE = 0.04
+# The most rounds of adaptation, and the sd of log weights past which they have not worked.
+_ROUNDS, _SKEWED_SPREAD = 6, 2.5
+# The more a frame is skewed, the further out its tails must be checked.
+_PAIRS_PER_SKEW = 500
+_AFFORDABLE = 5e6
 # Corrections cannot be checked on fewer draws than this.
 _FEWEST_DRAWS = 1000
 # Weights are hopeless when the log weights under the normal vary this much in many dimensions.
 _WEIGHTED_SIZE, _WEIGHTED_VARIANCE = 12, 1.5
 
 
-def _normal_centre(target: Warped, seed: int, found: Probe) -> tuple[np.ndarray, Probe] | None:
-    """Return a centre at which a unit normal is accurate, and the probe that shows it."""
-    centre = np.zeros(target.size)
-    # Where exact corrections are quick, the normal is kept only if they could add nothing.
-    roughness, shifts = (MOST_ROUGHNESS, 3) if target.expensive else (_TOLERANCE, 0)
-    for remaining in range(shifts, -1, -1):
-        if found.outside or found.roughness > roughness or found.sd_error > 2 * _TOLERANCE:
-            return None
-        if found.mean_error < _TOLERANCE or not remaining:
+def _normal_centre(target: Warped, found: Probe) -> np.ndarray | None:
+    """Return a centre at which a unit normal is accurate, if there is one."""
+    if found.outside or found.roughness > MOST_ROUGHNESS or found.sd_error > 2 * _TOLERANCE:
+        return None
+    if found.mean_error < NEAR and max(found.second_order, found.sd_error / 2) < _TOLERANCE / 2:
+        return found.shift
+    centre = found.shift
+    for _ in range(_ROUNDS):
+        shift, mean_error, sd_error = remeasure(target, found, centre)
+        centre = centre + shift
+        if mean_error < NEAR:
+            return centre if sd_error < _TOLERANCE else None
+    return None
+
+
+def _worth_skewing(target: Target, found: Probe) -> bool:
+    """Prefer the exact corrections where they are quick, or affordable and much needed."""
+    few = target.size <= _WEIGHTED_SIZE and target.cost < _AFFORDABLE and not target.streamed
+    return target.expensive and not found.outside and not (few and found.roughness > MOST_ROUGHNESS)
+
+
+def _skew(target: Warped, found: Probe, rng: np.random.Generator) -> tuple[Warped, Probe]:
+    """Adapt each coordinate of the frame, for as long as that brings it closer to the target."""
+    frame = Skewed.unbent(target.frame, target.size)
+    for _ in range(_ROUNDS):
+        frame = frame.improved(found)
+        trial = Warped(target.target, frame)
+        after = probe(trial, rng, refine=_PAIRS_PER_SKEW * frame.strongest)
+        if not after.log_weights.std() < 1.2 * found.log_weights.std():
             break
-        centre = centre + found.shift
-        found = probe(target, seed, centre, refine=True)
-    return (centre, found) if max(found.mean_error, found.sd_error) < _TOLERANCE else None
+        stalled = found.mean_error < NEAR and after.sd_error > 0.8 * found.sd_error
+        target, found = trial, after
+        if found.mean_error < NEAR and (stalled or found.sd_error < 0.7 * _TOLERANCE):
+            break
+    return target, found
 
 
 def correct(
     target: Target, frame: Frame, count: int, rng: np.random.Generator, progress: Progress
 ) -> tuple[Sample, Probe]:
     """Draw from a target with one mode. Also return the probe of the frame's own normal."""
-    whitened, seed = Warped(target, frame), int(rng.integers(2**63))
+    whitened, centre = Warped(target, frame), None
     progress("checking the approximation", 0)
-    first = probe(whitened, seed, refine=True)
-    if accurate := _normal_centre(whitened, seed, first):
-        centre, last = accurate
+    first = last = probe(whitened, rng)
+    mean_error = first.mean_error + first.second_order + first.noise
+    if max(mean_error, first.sd_error, first.roughness) < _TOLERANCE and not first.outside:
+        centre = np.zeros(target.size)
+    elif _worth_skewing(target, first):
+        skewed, found = _skew(whitened, first, rng)
+        # Far from normal, a few points say little of how to bend the frame.
+        if found.log_weights.std() < _SKEWED_SPREAD:
+            whitened, last, centre = skewed, found, _normal_centre(skewed, found)
+    if centre is not None:
         z = rng.normal(size=(target.size, count))
         if count >= _FEWEST_DRAWS:
             # Among thousands of means, chance alone would put some 0.06 sd off.
             z -= z.mean(axis=1, keepdims=True)
         z += centre[:, None]
-        method = METHODS[last is not first]
-        return Sample(frame.place_all(z), method, count, last.pareto_k, last.evidence), first
-    enough, shift = max(count, _FEWEST_DRAWS), np.nan_to_num(first.shift)
+        method = METHODS[bool(centre.any())]
+        points = whitened.frame.place_all(z)
+        return Sample(points, method, count, last.pareto_k, last.evidence), first
+    enough, shift = max(count, _FEWEST_DRAWS), np.nan_to_num(last.shift)
     weighted = None
-    if target.size <= _WEIGHTED_SIZE or first.log_weights.var() < _WEIGHTED_VARIANCE:
+    if target.size <= _WEIGHTED_SIZE or last.log_weights.var() < _WEIGHTED_VARIANCE:
         weighted = importance_sample(whitened, shift, enough, rng, progress)
     sample = weighted or hamiltonian_sample(whitened, shift, enough, rng, progress)._replace(
         pareto_k=first.pareto_k
@@ -79,7 +115,7 @@ def correct_mode(
     )
     z = rng.normal(size=(target.size, count))
     z += basis @ (sample.points - basis.T @ z)
-    found = probe(Warped(target, mode.frame), int(rng.integers(2**63)))
+    found = probe(Warped(target, mode.frame), rng)
     return sample._replace(points=mode.frame.place_all(z)), found
 
 

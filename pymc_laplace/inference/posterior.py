@@ -68,7 +68,7 @@ def _draw(target: Target, frame: Frame, request: Request) -> tuple[Sample, Probe
     rng, count = request.rng, request.count
     if request.approximation == "auto":
         return correct(target, frame, count, rng, request.progress)
-    found = probe(Warped(target, frame), int(rng.integers(2**63)))
+    found = probe(Warped(target, frame), rng)
     if request.approximation == "normal":
         z = rng.normal(size=(target.size, count))
     else:

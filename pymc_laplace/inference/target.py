@@ -8,7 +8,7 @@ import numpy as np
 
 # Near the cube root of the machine's precision, where a central difference is most accurate.
 _DIFFERENCE_STEP = 1e-5
-_EXPENSIVE = 400_000
+_EXPENSIVE, _COST_PER_COORDINATE = 150_000, 100
 
 
 class Expansion(NamedTuple):
@@ -35,7 +35,7 @@ class Target(ABC):
     @property
     def expensive(self) -> bool:
         """Whether the thousands of evaluations of a correction would take about a second."""
-        return self.cost > _EXPENSIVE or self.streamed
+        return self.cost + _COST_PER_COORDINATE * self.size > _EXPENSIVE or self.streamed
 
     @abstractmethod
     def density(self, points: np.ndarray) -> np.ndarray:
