@@ -20,6 +20,8 @@ _BATCH_SIZE = 2**22
 _BLOCK_SIZE = 2**17
 # The central difference's step in a score, which has no units.
 _NUDGE = 1e-4
+# The most that a sample of the rows may move a draw, in posterior sd.
+_SAMPLING_ERROR = 0.03
 
 type Pair = tuple[np.ndarray, np.ndarray]
 
@@ -44,13 +46,21 @@ def average_effects(
     # All rows at the posterior mean, and a sample of them for each draw's departure from it. The
     # sample's error is then a share, about 1/√max_rows, of the posterior sd and not of the effect.
     few = posterior.isel(chain=[0], draw=slice(None, None, -(-posterior.sizes["draw"] // 16)))
-    chances = replace(everything, scores=read_scores(few, blueprint, rng)).importance()
-    rows = _systematic_sample(chances, max_rows)
-    weights = shares[rows] / np.minimum(chances[rows] * max_rows, 1)
-    sample = _Average(blueprint, scores, table.take(rows), weights)
+    trial = read_scores(few, blueprint, rng)
+    chances = replace(everything, scores=trial).importance()
     centre = read_scores(posterior.mean(SAMPLE_DIMS, keepdims=True), blueprint, rng)
-    whole, part = (replace(a, scores=centre).effects(changes) for a in (everything, sample))
-    return sample.effects(changes) + whole - part
+    at_centre, at_few = (replace(everything, scores=s).effects(changes) for s in (centre, trial))
+    while max_rows < len(table):
+        rows = _systematic_sample(chances, max_rows)
+        weights = shares[rows] / np.minimum(chances[rows] * max_rows, 1)
+        sample = _Average(blueprint, scores, table.take(rows), weights)
+        offset = at_centre - replace(sample, scores=centre).effects(changes)
+        error = replace(sample, scores=trial).effects(changes) + offset - at_few
+        # Where the rows' effects nearly cancel, that share is larger, so it is measured.
+        if (error.std(axis=-1) <= _SAMPLING_ERROR * at_few.std(axis=-1) + 1e-12).all():
+            return sample.effects(changes) + offset
+        max_rows *= 4
+    return everything.effects(changes)
 
 
 def _systematic_sample(chances: np.ndarray, size: int) -> np.ndarray:

@@ -19,7 +19,7 @@ from pymc_laplace.errors import LaplaceWarning
 from pymc_laplace.inference.mode import NoModeError
 from pymc_laplace.inference.posterior import Posterior, Request
 from pymc_laplace.inference.weights import Evidence
-from pymc_laplace.parallel import reuse_memory, single_threaded_blas
+from pymc_laplace.parallel import single_threaded_blas
 from pymc_laplace.progress import progress_bar
 from pymc_laplace.results import assemble, fit_group
 
@@ -97,7 +97,6 @@ def laplace_fit(
     if latent is None and approximation != "auto":
         latent = ()
     rng = np.random.default_rng(random_seed)
-    reuse_memory()
 
     with np.errstate(all="ignore"), progress_bar(progressbar and not quiet) as progress:
         graph = ModelGraph(model, rng, space == "unconstrained", initvals, _as_list(latent))

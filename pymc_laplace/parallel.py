@@ -1,10 +1,10 @@
-"""Threads over blocks of rows or points. NumPy releases the GIL, so they share the cores and the data."""
+"""Threads over blocks of rows or points. NumPy releases the GIL, so they run at once."""
 
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,10 @@ from threadpoolctl import ThreadpoolController
 # Blocks are short NumPy calls, and more threads than this mostly wait for the GIL.
 WORKERS = min(os.cpu_count() or 1, 4)
 _in_share = ContextVar("in_share", default=False)
+
+# glibc unmaps each freed block, and faults the next one in, unless it has seen a larger one go.
+# These untouched pages let it keep the blocks' temporaries, up to its limit of 32 MB.
+np.empty(32_000_000, np.uint8)
 
 
 @cache
@@ -42,15 +46,7 @@ def map_shares[T, R](function: Callable[[Sequence[T]], R], items: Sequence[T]) -
         return function(items[number * len(items) // count : (number + 1) * len(items) // count])
 
     # NumPy's error state lives in the context too.
-    first, *rest = (partial(copy_context().run, run, number) for number in range(count))
+    contexts = [copy_context() for _ in range(count)]
     with single_threaded_blas():
-        others = [_pool(os.getpid()).submit(share) for share in rest]
-        return [first(), *(future.result() for future in others)]
-
-
-def reuse_memory() -> None:
-    """Have glibc keep freed temporaries, where it would unmap each and fault the next one in.
-
-    It keeps blocks up to the size of the largest that it has unmapped, to at most 32 MB.
-    """
-    np.empty(32_000_000, np.uint8)
+        others = [_pool(os.getpid()).submit(contexts[i].run, run, i) for i in range(1, count)]
+        return [contexts[0].run(run, 0), *(future.result() for future in others)]

@@ -179,7 +179,7 @@ class RowFunction:
 
     def _grams(self, second: list[np.ndarray], block: Sequence[Any], rows: int) -> dict:
         second = [np.broadcast_to(a, (*a.shape[:-2], rows, self.width)) for a in second]
-        blocks = {}
+        blocks: dict = {}
         for (i, a), (j, b) in combinations_with_replacement(enumerate(self.pieces), 2):
             left, right = (None if p.design is None else block[p.design] for p in (a, b))
             pairs = [(s, t) for s in range(a.width) for t in range(s if i == j else 0, b.width)]

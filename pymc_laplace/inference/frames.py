@@ -14,6 +14,8 @@ from pymc_laplace.parallel import map_shares
 _BLOCK_ELEMENTS = 100_000
 # From this many coordinates, a frame costs about as much as the rows do.
 _THREADED_SIZE = 1500
+# How many such points go through a frame at a time.
+_IN_CACHE = 32
 
 
 class Placed(NamedTuple):
@@ -34,7 +36,7 @@ class Frame(ABC):
 
     def place_all(self, z: np.ndarray) -> np.ndarray:
         """Map many points in place, a block at a time, since each may be very long."""
-        step = max(32, _BLOCK_ELEMENTS // len(z))
+        step = max(_IN_CACHE, _BLOCK_ELEMENTS // len(z))
 
         def place(starts: Sequence[int]) -> None:
             for start in starts:
@@ -85,7 +87,9 @@ def _by_threads[F: Callable](method: F) -> F:
     def shared(self: "Warped", points: np.ndarray) -> Any:
         if self.size < _THREADED_SIZE or points.shape[1] < 16 or self.streamed:
             return method(self, points)
-        parts = map_shares(lambda own: method(self, points.take(own, 1)), range(points.shape[1]))
+        pieces = np.array_split(points, 2 * -(-points.shape[1] // (2 * _IN_CACHE)), axis=1)
+        shares = map_shares(lambda own: [method(self, piece.copy()) for piece in own], pieces)
+        parts = [part for share in shares for part in share]
         if isinstance(parts[0], tuple):
             return tuple(np.hstack(outputs) for outputs in zip(*parts, strict=True))
         return np.hstack(parts)

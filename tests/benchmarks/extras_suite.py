@@ -7,20 +7,24 @@ new data; one large fit is made before the large ones are timed.
 
 import tempfile
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import pymc as pm
-from pymc_extras import fit_laplace
 
-import pymc_laplace as pml
 from tests.benchmarks import measure, simulate
 from tests.benchmarks.report import race
 
 PACKAGES = ("pymc-extras",)
 
 
+if not find_spec("pymc_extras"):
+    raise ModuleNotFoundError(name="pymc_extras")
+
+
 def by_builder(X, y):
-    return pml.logistic_model(X, y, prior_precision=2.5**-2)
+    return import_module("pymc_laplace").logistic_model(X, y, prior_precision=2.5**-2)
 
 
 def by_hand(X, y):
@@ -31,12 +35,13 @@ def by_hand(X, y):
     return model
 
 
-def ours(model):
-    return pml.laplace_fit(model, approximation="normal", quiet=True)
+# Each is imported only in its own process, or pymc-extras would load our libraries for us.
+def ours():
+    return partial(import_module("pymc_laplace").laplace_fit, approximation="normal", quiet=True)
 
 
-def theirs(model):
-    return fit_laplace(model=model, draws=4000, progressbar=False)
+def theirs():
+    return partial(import_module("pymc_extras").fit_laplace, draws=4000, progressbar=False)
 
 
 def stages(options):
@@ -46,13 +51,13 @@ def stages(options):
     yield "warm", options.size((100_000, 50), (2000, 10)), 1, options.size(3, 1), 10
 
 
-def time_stages(fit, build, options):
-    seeds, medians = iter(range(100)), []
+def time_stages(load, build, options):
+    fit, seeds, medians = load(), iter(range(100)), []
     for _, shape, untimed, repeats, _ in stages(options):
         times = []
         for _ in range(untimed + repeats):
             data = simulate.dense(*shape, seed=next(seeds))
-            times.append(measure.timed(lambda data=data: fit(build(*data)))[0])
+            times.append(measure.timed(lambda data=data: fit(model=build(*data)))[0])
         medians.append(np.median(times[untimed:]))
     return medians
 
