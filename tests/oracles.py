@@ -33,9 +33,8 @@ def assert_close_to_posterior(draws, mean, spread, low=None, high=None):
     assert np.max(np.abs(draws.mean(axis=0) - mean) / spread) < 0.1
     assert np.max(np.abs(draws.std(axis=0) / spread - 1)) < 0.1
     if low is not None:
-        assert (
-            np.max(np.abs(np.quantile(draws, [0.05, 0.95], axis=0) - [low, high]) / spread) < 0.25
-        )
+        for share, end in ((0.05, low), (0.95, high)):
+            assert np.max(np.abs(np.quantile(draws, share, axis=0) - end) / spread) < 0.25
 
 
 def assert_matches_distribution(draws, distribution):
