@@ -1,4 +1,4 @@
-"""The corrections that costly targets get, against quadrature and closed forms."""
+"""The corrections for costly, wide and heavy-tailed targets, against quadrature and closed forms."""
 
 import numpy as np
 import pymc as pm
@@ -9,14 +9,16 @@ from scipy import sparse, special, stats
 import pymc_laplace as pml
 from pymc_laplace.bridge.gram import grams
 from pymc_laplace.inference.frames import Affine
+from pymc_laplace.inference.heavy import Reined
 from pymc_laplace.inference.skew import Skewed
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_skewed_frame_reports_its_own_jacobian_and_gradient(seed):
+def test_the_frames_report_their_own_jacobian_and_gradient(seed):
     rng = np.random.default_rng(seed)
     outer = Affine(rng.normal(size=3), rng.normal(size=(3, 3)))
-    frame = Skewed(outer, rng.uniform(-0.7, 0.7, (3, 3, 1)))
+    skewed = Skewed(outer, rng.uniform(-0.7, 0.7, (3, 3, 1)))
+    frame = Reined(skewed, rng.normal(size=(3, 2)), np.array([[True, False], [True, True]]))
     z, slope = 2 * rng.normal(size=(2, 3, 1))
     here, up, down = (frame.place(z + step * np.eye(3)) for step in (0, 1e-5, -1e-5))
     jacobian = (up.points - down.points) / 2e-5
@@ -56,6 +58,27 @@ def test_a_rare_column_in_long_data_keeps_its_skew(events):
     grid = np.linspace(-12, 2, 5000)
     log_density = events * grid - rare * np.logaddexp(0, grid)
     assert_matches_grid(flat(fit(model), "beta")[:, 0], grid, log_density)
+
+
+@pytest.mark.parametrize("nu", [1, 3])
+def test_separation_under_a_student_t_prior_keeps_its_power_law_tail(nu):
+    x = np.array([-2, -1.5, -1, -0.3, 0.2, 0.9, 1.4, 2])
+    model = pml.logistic_model(x, x > 0, prior=pm.StudentT.dist(nu, sigma=2.5))
+    grid = np.sinh(np.linspace(-10, 10, 600))
+    prior = stats.t.pdf(grid / 2.5, nu) * np.hypot(1, grid)
+    likelihood = special.expit(np.sign(x) * (grid[:, None, None] + grid[:, None] * x)).prod(axis=2)
+    mass = prior * (prior @ likelihood)
+    ends = np.interp([0.5, 0.95, 0.99], (np.cumsum(mass) - mass / 2) / mass.sum(), grid)
+    beyond = (flat(fit(model), "beta")[:, 1:] > ends).mean(axis=0)
+    # Four binomial standard errors at 2,000 effective draws.
+    assert (np.abs(beyond - [0.5, 0.05, 0.01]) < [0.045, 0.02, 0.009]).all()
+
+
+def test_a_norm_has_its_curvature_at_zero():
+    with pm.Model() as model:
+        x = pm.Flat("x", shape=2)
+        pm.Potential("bowl", -2 * pm.math.abs(x) ** 2)
+    np.testing.assert_allclose(fit(model, "normal").fit.covariance_matrix, np.eye(2) / 4)
 
 
 def test_a_wide_model_has_the_evidence_of_its_one_row():

@@ -91,7 +91,7 @@ def stabilise(terms: Sequence[Any], parameters: Sequence[Any]) -> list[Any]:
         if isinstance(op, ps.Switch) and not varies(variable.owner.inputs[0]):
             shared = _share_branches(*variable.owner.inputs)
             return shared if shared is not None and shared.type == variable.type else variable
-        return _stable_log(fold(_known_range(variable)))
+        return _stable_log(fold(_known_range(_smooth_square(variable))))
 
     return rebuild(terms, {}, rule)
 
@@ -191,6 +191,18 @@ def _stable_log(variable: Any) -> Any:
         return variable
     result = log_cdf(x if factor > 0 else -x)
     return result if abs(factor) == 1 else result + np.log(abs(factor))
+
+
+def _smooth_square(variable: Any) -> Any:
+    """Write |x|², as in a norm, without the kink that makes its curvature zero at zero."""
+    op = op_of(variable)
+    if isinstance(op, ps.Sqr) or (
+        isinstance(op, ps.Pow) and _number(variable.owner.inputs[1]) == 2
+    ):
+        base = variable.owner.inputs[0]
+        if isinstance(op_of(base), ps.Abs):
+            return pt.sqr(base.owner.inputs[0]).astype(variable.type.dtype)
+    return variable
 
 
 def _share_branches(condition: Any, yes: Any, no: Any) -> Any:

@@ -6,25 +6,14 @@ import numpy as np
 
 from pymc_laplace.bridge.graph import ModelGraph
 from pymc_laplace.bridge.target import GraphTarget
-from pymc_laplace.errors import LaplaceError
 from pymc_laplace.inference.mode import NoModeError
 from pymc_laplace.inference.posterior import Posterior, Request, fit_joint, fit_nested, locate
+from pymc_laplace.inference.precision import MAX_DENSE_SIZE, require_small
 
-MAX_DENSE_SIZE = 10_000
 # The marginal's curvature takes a number of inner searches that grows with the square of this.
 _MAX_HYPERPARAMETERS = 12
 # The search for other modes of a hierarchy works on its dense joint curvature.
 _MAX_SEARCHED_SIZE = 1000
-
-
-def _refuse_if_too_large(graph: ModelGraph, size: int) -> None:
-    if size > MAX_DENSE_SIZE:
-        largest = max(graph.blocks, key=lambda block: block.start.size).name
-        raise LaplaceError(
-            f"The model has {size:,} parameters (most in {largest}), and the limit is "
-            f"{MAX_DENSE_SIZE:,}: their curvature and its factors would need "
-            f"{6 * 8 * size**2 / 1e9:,.1f} GB. Use fewer columns, or name group effects in latent=."
-        )
 
 
 def _is_mixed_model(graph: ModelGraph, target: GraphTarget) -> bool:
@@ -38,7 +27,9 @@ def infer(graph: ModelGraph, request: Request, insist: bool) -> tuple[Posterior,
     hierarchy = graph.hierarchy
     effects = graph.extent(hierarchy.effects)
     inner = effects + graph.extent(hierarchy.coefficients)
-    _refuse_if_too_large(graph, graph.size - effects)
+    largest = max(graph.blocks, key=lambda block: block.start.size * (block.at.start >= effects))
+    remedy = "Use fewer columns, or name group effects in latent=."
+    require_small(graph.size - effects, f"parameters (most in {largest.name})", remedy)
     insist = insist or graph.size > MAX_DENSE_SIZE
     if effects and (insist or graph.size - inner <= _MAX_HYPERPARAMETERS):
         target = GraphTarget(graph, inner)

@@ -89,7 +89,7 @@ def seeded(graphs: Sequence[Any], rng: np.random.Generator) -> dict:
     """Give every random generator in the graphs a stream from `rng`."""
     leaves = [v for v in ancestors(graphs) if v.owner is None and hasattr(v, "get_value")]
     generators = [v for v in leaves if isinstance(v.get_value(borrow=True), np.random.Generator)]
-    return dict(zip(generators, rng.spawn(len(generators)), strict=True))
+    return {v: np.random.default_rng(rng.integers(2**63)) for v in generators}
 
 
 def _shaped(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -127,6 +127,12 @@ class Warped(Target):
         """Tell which points may have mass."""
         return self.target.supports(self.frame.place(points).points)
 
+    def outward(self, directions: np.ndarray, centre: Any = 0) -> np.ndarray:
+        """Map directions at a point of the frame to the coordinates behind it."""
+        origin = np.zeros((self.size, 1)) + centre
+        middle = self.frame.place(origin).points
+        return (self.frame.place_all(origin + 1e-3 * directions) - middle) / 1e-3
+
 
 def _valid(values: np.ndarray) -> np.ndarray:
     return np.where(values < np.inf, values, -np.inf)

@@ -8,6 +8,8 @@ from pymc_laplace.inference.frames import squared_norm
 from pymc_laplace.inference.target import Target
 
 _DIVERGENT_ENERGY = 100.0
+# Times the fourth root of the dimension, the longest step at which leapfrog suits a normal.
+_LEAPFROG_STEP = 1.3
 
 
 class Walkers(NamedTuple):
@@ -39,18 +41,29 @@ def move(
     # Each walker has its own step, now and then a short one, so that none sticks in a tight spot.
     jitter = rng.uniform(0.75, 1.25, count)
     step = duration / steps * jitter * np.where(rng.random(count) < 0.06, 0.25, 1)
+    # Far out in a heavy tail, rotation and residual are large and opposite, and every move fails.
+    # So plain leapfrog steps are taken where the step is short enough for them anyway.
+    rotate = duration / steps * target.size**0.25 > _LEAPFROG_STEP
     cos, sin = np.cos(step), np.sin(step)
+
+    def drift(z: np.ndarray, momentum: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if rotate:
+            return cos * z + sin * momentum, cos * momentum - sin * z
+        return z + step * momentum, momentum
+
+    def residual(force: np.ndarray, z: np.ndarray) -> np.ndarray:
+        return force + z if rotate else force
 
     z, gradients = walkers.points, walkers.gradients
     momentum = rng.normal(size=z.shape)
     energy = 0.5 * squared_norm(momentum) - walkers.values
-    momentum += step / 2 * (gradients + z)
+    momentum += step / 2 * residual(gradients, z)
     for _ in range(steps - 1):
-        z, momentum = cos * z + sin * momentum, cos * momentum - sin * z
-        momentum += step * (target.force(z) + z)
-    z, momentum = cos * z + sin * momentum, cos * momentum - sin * z
+        z, momentum = drift(z, momentum)
+        momentum += step * residual(target.force(z), z)
+    z, momentum = drift(z, momentum)
     values, gradients = target.gradient(z)
-    momentum += step / 2 * (gradients + z)
+    momentum += step / 2 * residual(gradients, z)
 
     error = np.nan_to_num(0.5 * squared_norm(momentum) - values - energy, nan=np.inf)
     accepted = error < rng.exponential(size=count)

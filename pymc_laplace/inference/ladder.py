@@ -5,6 +5,7 @@ from scipy.special import logsumexp
 
 from pymc_laplace.inference.ensemble import hamiltonian_sample
 from pymc_laplace.inference.frames import Affine, Frame, Warped
+from pymc_laplace.inference.heavy import rein_in
 from pymc_laplace.inference.importance import importance_sample
 from pymc_laplace.inference.mode import Mode
 from pymc_laplace.inference.probe import MOST_ROUGHNESS, NEAR, Probe, probe, remeasure
@@ -90,7 +91,7 @@ def correct(
         points = whitened.frame.place_all(z)
         return Sample(points, method, count, last.pareto_k, last.evidence), first
     enough, shift = max(count, _FEWEST_DRAWS), np.nan_to_num(last.shift)
-    weighted = None
+    whitened, weighted = rein_in(whitened), None
     if target.size <= _WEIGHTED_SIZE or last.log_weights.var() < _WEIGHTED_VARIANCE:
         weighted = importance_sample(whitened, shift, enough, rng, progress)
     sample = weighted or hamiltonian_sample(whitened, shift, enough, rng, progress)._replace(

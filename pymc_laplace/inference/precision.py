@@ -8,10 +8,22 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import blas, lapack
 
+from pymc_laplace.errors import LaplaceError
+
 # With a unit diagonal, a pivot this small is rounding error, whatever the variables' units.
 _SMALLEST_PIVOT = 1e-12
 # Elimination stops when what is left is this small or this full: LAPACK is then quicker.
 _DENSE_SIZE, _DENSE_SHARE = 40, 0.1
+MAX_DENSE_SIZE = 10_000
+
+
+def require_small(size: int, what: str, remedy: str) -> None:
+    """Refuse a dense factor that would take minutes, or more memory than is likely to exist."""
+    if size > MAX_DENSE_SIZE:
+        raise LaplaceError(
+            f"The model has {size:,} {what}, and the limit is {MAX_DENSE_SIZE:,}: their "
+            f"curvature and its factors would need {6 * 8 * size**2 / 1e9:,.1f} GB. {remedy}"
+        )
 
 
 class NotPositiveDefiniteError(Exception):
@@ -46,6 +58,8 @@ class Elimination:
             order.append(left[chosen])
             levels.append(int(chosen.sum()))
             left = left[~chosen]
+        remedy = "Merge levels of the smaller crossed factor, or use pm.sample."
+        require_small(len(left), "effects that are all coupled to each other", remedy)
         return cls(np.concatenate([*order, left]), levels)
 
 

@@ -6,7 +6,7 @@ Mirrored pairs separate the two, and the noise shrinks with the error itself, so
 do what would take thousands of weighted draws.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -67,13 +67,6 @@ class Probe(NamedTuple):
         return importance_evidence(self.log_weights) if self.log_weights.var() < 1 else None
 
 
-def _outward(target: Warped, directions: np.ndarray, centre: Any = 0) -> np.ndarray:
-    """Map directions at a point of the frame to the model's coordinates."""
-    origin = np.zeros((target.size, 1)) + centre
-    middle = target.frame.place(origin).points
-    return (target.frame.place_all(origin + 1e-3 * directions) - middle) / 1e-3
-
-
 def probe(target: Warped, rng: np.random.Generator, refine: float | None = None) -> Probe:
     """Compare the target with the standard normal.
 
@@ -81,7 +74,7 @@ def probe(target: Warped, rng: np.random.Generator, refine: float | None = None)
     many and the noise is small.
     """
     spread = rng.normal(size=(target.size, 256 if target.size > 200 else 1024))
-    sd = _outward(target, spread).std(axis=1, keepdims=True)
+    sd = target.outward(spread).std(axis=1, keepdims=True)
     outside = 1 - target.supports(spread).mean()
 
     pairs = int(
@@ -96,9 +89,9 @@ def probe(target: Warped, rng: np.random.Generator, refine: float | None = None)
         ratios = (values - standard_log_density(both)).reshape(2, pairs)
         batches.append((z, (plus + minus) / 2, (plus - minus) / 2, ratios))
         z, even, odd, ratios = (np.hstack(parts) for parts in zip(*batches, strict=True))
-        shifts = _outward(target, even) / sd
+        shifts = target.outward(even) / sd
         roughness = float(shifts.std(axis=1, ddof=1).max())
-        stretches = _outward(target, odd) * _outward(target, z) / (2 * sd**2)
+        stretches = target.outward(odd) * target.outward(z) / (2 * sd**2)
         errors = np.abs(shifts.mean(axis=1)).max(), np.abs(stretches.mean(axis=1)).max(), roughness
         # From few pairs, the largest of many errors comes out too large.
         count = z.shape[1]
@@ -135,8 +128,7 @@ def remeasure(target: Warped, found: Probe, centre: np.ndarray) -> tuple[np.ndar
     bent = np.hstack([skew + spread, skew - spread])
     _, gradients = target.gradient(centre[:, None] + bent)
     residual, offsets = (
-        _outward(target, vectors, centre[:, None]) / found.sd
-        for vectors in (gradients + bent, bent)
+        target.outward(vectors, centre[:, None]) / found.sd for vectors in (gradients + bent, bent)
     )
     error = residual.mean(axis=1, keepdims=True)
     stretch = ((residual - error) * offsets).mean(axis=1) / 2
