@@ -118,6 +118,55 @@ def test_default_posterior_ignores_units_origin_and_baseline(seed):
     assert other - 2 * np.log(units).sum() == pytest.approx(plain, rel=1e-9)
 
 
+def survey():
+    rng = np.random.default_rng(1)
+    frame = pd.DataFrame({"x": rng.normal(size=90), "w": rng.normal(size=90)})
+    frame["g"], frame["d"] = rng.choice(list("abc"), 90), rng.integers(2, size=90)
+    score = frame["x"] * (frame["d"] + frame["x"]) + rng.logistic(size=90)
+    return frame.assign(two=score > 1, three=np.digitize(score, [0, 1.5]))
+
+
+def probabilities_at_mode(model):
+    idata = pml.laplace_fit(model, approximation="normal", draws=5, random_seed=0, quiet=True)
+    beta = idata["posterior"]["beta"][:1, :1]
+    mode = beta.copy(data=idata["fit"]["mean_vector"].to_numpy().reshape(beta.shape))
+    return pml.predict_proba(mode.to_dataset(), model=model)
+
+
+@pytest.mark.filterwarnings("ignore::pymc_laplace.LaplaceWarning")
+@pytest.mark.parametrize(
+    ("build", "formula"),
+    [
+        (pml.logistic_model, "two ~ x * w * d"),
+        (pml.logistic_model, "two ~ g / x + w"),
+        (pml.logistic_model, "two ~ 0 + g + g:x + w"),
+        (pml.probit_model, "two ~ x + I(x**2) + w + I(x * w)"),
+        (pml.softmax_model, "three ~ C(g) * (x + I(x**2))"),
+        (pml.softmax_model, "three ~ 0 + g + x"),
+    ],
+)
+def test_default_prior_ignores_the_origin_inside_products(build, formula):
+    frame = survey()
+    moved = frame.assign(x=2000 + 10 * frame["x"], w=3e-6 - 1e-6 * frame["w"], d=frame["d"] + 1)
+    expected = probabilities_at_mode(build(formula, frame))
+    found = probabilities_at_mode(build(formula, moved, baseline=1))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_default_prior_of_a_product_is_that_of_its_standardised_factors():
+    frame = survey().assign(x=lambda frame: frame["x"] + 5)
+    x, d = frame["x"], frame["d"]
+    u, v = (x - x.mean()) / x.std(ddof=0), (d - d.mean()) / 0.5
+    features, standard = (np.column_stack([x**0, a, b, a * b]) for a, b in [(x, d), (u, v)])
+    root = 2.5 * np.linalg.lstsq(features, standard)[0]
+    model, beta = pml.logistic_model("two ~ x * d", frame), np.array([1.0, -2, 3, 0.5])
+    expected = stats.multivariate_normal.logpdf(beta, cov=root @ root.T)
+    assert logp(model, ["beta"], beta=beta) == pytest.approx(expected)
+    many = pm.distributions.shape_utils.change_dist_size(model["beta"], 20_000, expand=True)
+    whitened = np.linalg.solve(root, pm.draw(many, random_seed=0, mode="FAST_COMPILE").T)
+    np.testing.assert_allclose(whitened @ whitened.T / 20_000, np.eye(4), atol=0.04)
+
+
 def test_a_rare_indicator_has_the_prior_of_a_common_one():
     def prior(ones):
         model = pml.logistic_model(np.arange(40) < ones, Y)

@@ -46,6 +46,14 @@ class Encoding:
         """The names of the matrix's columns."""
         return [name for i, name in enumerate(self.expanded) if i not in self.dropped]
 
+    @property
+    def categorical_factors(self) -> dict[str, list]:
+        """The levels of each categorical factor, by the name that its features start with."""
+        if self.formula_spec is None:
+            return {name: levels.tolist() for name, levels in self.levels.items()}
+        contrasts = self.formula_spec.factor_contrasts
+        return {factor.expr: list(state.levels) for factor, state in contrasts.items()}
+
     def without(self, positions: np.ndarray) -> "Encoding":
         """Leave out the features at these positions."""
         return replace(self, dropped=self.dropped | set(np.array(self.kept)[positions].tolist()))

@@ -1,6 +1,7 @@
 """The three kinds of prior on `beta`."""
 
 import numbers
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size, rv_size_is_none
 from pytensor.tensor import TensorVariable
 
+from pymc_laplace.models.centring import Centring, centre_features
 from pymc_laplace.models.design import Design
 
 # The prior sd of a standardised coefficient: 2.5 in log odds, as in rstanarm. A probit coefficient
@@ -45,18 +47,27 @@ def _add_default(design: Design, dims: tuple[str, ...], shape: tuple[int, ...]) 
 
     The standardised coefficients are `scale * beta + anchor * (centre @ beta)`, where `anchor`
     marks the intercept. With several classes, each is distributed as a difference of independent
-    normals, one per class, so that no class is special.
+    normals, one per class, so that no class is special. Where features are products, or indicators
+    stand in for the intercept, a matrix does the centring instead.
     """
     moments, blueprint = design.moments, design.blueprint
     centre, spread, anchor = moments.mean, moments.spread, moments.ones
+    variance = moments.squares / moments.weight
     if blueprint.intercept:
         centre, spread, anchor = np.r_[1, centre], np.r_[1, spread], np.r_[True, anchor]
+        variance = np.r_[0, variance]
     anchor = anchor & (np.cumsum(anchor) == 1)
-    if not anchor.any():
-        # With no intercept, a column's origin is part of the model.
-        spread = np.hypot(spread, centre)
+    about_zero = np.hypot(spread, centre)
     # The data say nothing of a constant column's units; take it for an indicator.
     spread = np.where(anchor, 1, np.where(spread > 0, spread, 0.5))
+    centring = centre_features(
+        blueprint.encoding, blueprint.features, anchor, centre, variance, spread
+    )
+    if centring is not None:
+        centre, spread = np.zeros_like(centre), centring.spread
+    elif not anchor.any():
+        # With no intercept, a column's origin is part of the model.
+        spread = np.where(about_zero > 0, about_zero, spread)
     sd = PRIOR_SCALE[blueprint.link]
     scale, centre = spread / sd, np.where(anchor, 0, centre) / sd
     if len(shape) == 2:
@@ -67,8 +78,8 @@ def _add_default(design: Design, dims: tuple[str, ...], shape: tuple[int, ...]) 
         np.broadcast_to(scale, shape),
         anchor.astype(np.float64),
         centre,
-        dist=_default_draw,
-        logp=_default_logp,
+        dist=partial(_default_draw, centring),
+        logp=partial(_default_logp, centring),
         support_point=lambda rv, *_: pt.zeros_like(rv),
         signature=f"({core}),({core.replace('c', 'one')}),(f)->({core})",
         class_name="StandardisedNormal",
@@ -77,8 +88,14 @@ def _add_default(design: Design, dims: tuple[str, ...], shape: tuple[int, ...]) 
 
 
 def _default_logp(
-    beta: TensorVariable, scale: TensorVariable, anchor: TensorVariable, centre: TensorVariable
+    centring: Centring | None,
+    beta: TensorVariable,
+    scale: TensorVariable,
+    anchor: TensorVariable,
+    centre: TensorVariable,
 ) -> TensorVariable:
+    if centring is not None:
+        beta = _multiply(centring.forward, beta, scale.ndim)
     core = tuple(range(-scale.ndim, 0))
     standardised = scale * beta + anchor * _along_features(centre, beta, scale.ndim)
     squares = pt.sum(standardised**2, axis=core)
@@ -94,7 +111,11 @@ def _default_logp(
 
 
 def _default_draw(
-    scale: TensorVariable, anchor: TensorVariable, centre: TensorVariable, size: TensorVariable
+    centring: Centring | None,
+    scale: TensorVariable,
+    anchor: TensorVariable,
+    centre: TensorVariable,
+    size: TensorVariable,
 ) -> TensorVariable:
     batch = () if rv_size_is_none(size) else tuple(size)
     if scale.ndim == 1:
@@ -104,7 +125,14 @@ def _default_draw(
         by_class = pm.Normal.dist(0, np.sqrt(0.5), shape=(*batch, features, contrasts + 1))
         standardised = by_class[..., 1:] - by_class[..., :1]
     uncentred = standardised / scale
+    if centring is not None:
+        return _multiply(centring.backward, uncentred, scale.ndim)
     return uncentred - anchor * _along_features(centre, uncentred, scale.ndim) / scale
+
+
+def _multiply(matrix: np.ndarray, beta: TensorVariable, ndim: int) -> TensorVariable:
+    """Return `matrix @ beta` along the feature axis, which is `ndim` from the end."""
+    return pt.dot(beta, matrix.T) if ndim == 1 else pt.dot(beta.mT, matrix.T).mT
 
 
 def _along_features(centre: TensorVariable, beta: TensorVariable, ndim: int) -> TensorVariable:
