@@ -10,14 +10,16 @@ from pymc_laplace.marginals import SAMPLE_DIMS
 from pymc_laplace.models.blocks import map_blocks, row_blocks
 from pymc_laplace.models.blueprint import Blueprint
 from pymc_laplace.models.containers import Matrix
-from pymc_laplace.models.design import encode_numbers
-from pymc_laplace.models.scores import Scores, rarer_probability, read_scores, softmax_probabilities
+from pymc_laplace.models.scores import (
+    BATCH_SIZE,
+    Scores,
+    rarer_probability,
+    read_scores,
+    softmax_probabilities,
+)
 from pymc_laplace.models.table import Table
 from pymc_laplace.scenarios import Change
 
-# Rows are encoded in batches of this many numbers, and scored in blocks that stay in cache.
-_BATCH_SIZE = 2**22
-_BLOCK_SIZE = 2**17
 # The central difference's step in a score, which has no units.
 _NUDGE = 1e-4
 # The most that a sample of the rows may move a draw, in posterior sd.
@@ -111,7 +113,7 @@ class _Average:
 
     def _batches(self) -> Iterator["_Average"]:
         width = max(len(self.blueprint.features), 16 * len(self.blueprint.classes))
-        for rows in row_blocks(len(self.table), _BATCH_SIZE // width):
+        for rows in row_blocks(len(self.table), BATCH_SIZE // width):
             yield replace(self, table=self.table.take(rows), shares=self.shares[rows])
 
     def _difference(self, before: Matrix, after: Matrix, size: np.ndarray) -> np.ndarray:
@@ -132,17 +134,14 @@ class _Average:
 
     def _sum(self, pair: Callable[[slice], Pair], size: np.ndarray | float) -> np.ndarray:
         """Average the change in probability between a pair of scores, per `size`."""
-        table, weights = self.table, self.shares / size
-        offset = encode_numbers(table).get("offset")
-        located = [(g, *g.locate(table.groups[g.grouping.name])) for g in self.scores.groups]
+        shifts, weights = self.scores.shifts(self.table), self.shares / size
 
         def block_sum(rows: slice) -> np.ndarray:
-            extras = [group.take(codes[rows], hashes[rows]) for group, codes, hashes in located]
-            extras += [] if offset is None else [offset[rows, None, None]]
+            extras = shifts(rows)
             before, after = (self._total(sum(extras, s), weights[rows]) for s in pair(rows))
             return after - before
 
-        blocks = row_blocks(len(table), max(_BLOCK_SIZE // self.scores.constant.size, 16))
+        blocks = self.scores.blocks(len(self.table))
         # A few blocks at a time, since each one's sum is as large as the draws.
         runs = (blocks[run] for run in row_blocks(len(blocks), 64))
         return np.sum([np.sum(map_blocks(block_sum, run, True), axis=0) for run in runs], axis=0)

@@ -34,7 +34,7 @@ def decide(probabilities: Any, loss: Any = None) -> xr.Dataset:
     >>> decide([[0.999, 0.001], [0.9, 0.1]], loss)["action"].values.tolist()
     ['launch', 'wait']
     """
-    probabilities = _as_probabilities(probabilities)
+    probabilities = as_probabilities(probabilities)
     table = _as_loss_table(loss, probabilities.get_index("class"))
     # Text as a NumPy string type, which netCDF can save; mixed labels stay as they are.
     is_text = table.index.inferred_type == "string"
@@ -66,7 +66,8 @@ def _choose(
     return actions[expected.argmin(axis=-1)], expected.min(axis=-1)
 
 
-def _as_probabilities(probabilities: Any) -> xr.DataArray:
+def as_probabilities(probabilities: Any) -> xr.DataArray:
+    """Return probabilities with a dimension "class", averaged over any draws."""
     if not isinstance(probabilities, xr.DataArray):
         if np.ndim(probabilities) not in (1, 2):
             raise ValueError("probabilities must have a row per observation, a column per class.")

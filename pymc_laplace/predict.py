@@ -8,23 +8,20 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from pymc_laplace.marginals import interval_ends, posterior_of
 from pymc_laplace.models.blocks import map_blocks, row_blocks
 from pymc_laplace.models.blueprint import Blueprint, get_blueprint
 from pymc_laplace.models.columns import as_coordinate, examples
-from pymc_laplace.models.design import encode_numbers
 from pymc_laplace.models.moments import require_finite_matrix
 from pymc_laplace.models.partitions import block_sizes, join, split
 from pymc_laplace.models.scores import (
+    BATCH_SIZE,
     Scores,
     rarer_probability,
     read_scores,
     softmax_probabilities,
 )
 from pymc_laplace.models.table import Request, Table, make_request, read_table
-
-# Rows are encoded in batches of this many numbers, and scored in blocks that stay in cache.
-_BATCH_SIZE = 2**22
-_BLOCK_SIZE = 2**17
 
 
 def predict_proba(
@@ -66,12 +63,11 @@ def predict_proba(
         observations keep a pandas frame's index.
     """
     blueprint = get_blueprint(model)
-    if ci_prob is not None and not 0 < ci_prob < 1:
-        raise ValueError(f"ci_prob must be between 0 and 1, such as 0.9, not {ci_prob}.")
-    posterior = _posterior(idata)
+    ends = None if ci_prob is None else interval_ends(ci_prob)
+    posterior = posterior_of(idata)
     scores = read_scores(posterior, blueprint, np.random.default_rng(random_seed))
-    predictor = Predictor(blueprint.without_data(), scores, ci_prob, return_draws)
-    request = _make_request(blueprint, X, groups, offset)
+    predictor = Predictor(blueprint.without_data(), scores, ends, return_draws)
+    request = prediction_request(blueprint, X, groups, offset)
     coords: dict[str, Any] = {"class": as_coordinate(blueprint.classes)}
     if request.is_lazy:
         partitions = split(request, blueprint.encoding.columns)
@@ -101,21 +97,21 @@ class Predictor:
 
     blueprint: Blueprint
     scores: Scores
-    ci_prob: float | None = None
+    ends: list[float] | None = None  # the interval's, as probabilities
     return_draws: bool = False
 
     @property
     def row_shape(self) -> tuple[int, int]:
         """The shape of one row's result."""
         centre = self.scores.constant.shape[1] if self.return_draws else 1
-        return len(self.blueprint.classes), centre + 2 * (self.ci_prob is not None)
+        return len(self.blueprint.classes), centre + 2 * (self.ends is not None)
 
     def __call__(self, request: Request, threads: bool = False) -> np.ndarray:
         """Predict in-memory rows, never holding more than a block of rows by draws."""
         table = read_table(request)
         result = np.empty((len(table), *self.row_shape))
         width = max(len(self.blueprint.features), 16)
-        for rows in row_blocks(len(table), _BATCH_SIZE // width):
+        for rows in row_blocks(len(table), BATCH_SIZE // width):
             self._predict_batch(table.take(rows), table.index[rows], result[rows], threads)
         return result
 
@@ -123,21 +119,17 @@ class Predictor:
         blueprint = self.blueprint
         X = blueprint.encoding.encode(table.X)
         require_finite_matrix(X, blueprint.encoding.features, index)
-        offset = encode_numbers(table).get("offset")
-        located = [(g, *g.locate(table.groups[g.grouping.name])) for g in self.scores.groups]
+        shifts = self.scores.shifts(table)
         # The position among the outcomes, which start with the baseline, of each class.
         order = blueprint.outcomes.get_indexer(blueprint.classes)
 
         def predict_block(rows: slice) -> None:
             scores = self.scores(X[rows])
-            for group, codes, hashes in located:
-                scores += group.take(codes[rows], hashes[rows])
-            if offset is not None:
-                scores += offset[rows, None, None]
+            for shift in shifts(rows):
+                scores += shift
             out[rows] = self._probabilities(scores)[:, order]
 
-        size = max(_BLOCK_SIZE // self.scores.constant.size, 16)
-        map_blocks(predict_block, row_blocks(len(table), size), threads)
+        map_blocks(predict_block, self.scores.blocks(len(table)), threads)
 
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:
         if scores.shape[1] > 1:
@@ -145,30 +137,21 @@ class Predictor:
         draws, is_baseline = rarer_probability(scores[:, 0], self.blueprint.link == "probit")
         rarer = self._summarise(draws)
         other = 1 - rarer
-        if self.ci_prob is not None:
+        if self.ends is not None:
             other[:, -2:] = other[:, [-1, -2]]
         pair = np.stack([rarer, other], axis=1)
         return np.where(is_baseline[:, None, None], pair, pair[:, ::-1])
 
     def _summarise(self, draws: np.ndarray) -> np.ndarray:
         centre = draws if self.return_draws else draws.mean(axis=-1, keepdims=True)
-        if self.ci_prob is None:
+        if self.ends is None:
             return centre
-        tail = (1 - self.ci_prob) / 2
         # Sorting is vectorised, and makes the selection inside np.quantile nearly free.
-        ends = np.quantile(np.sort(draws), [tail, 1 - tail], axis=-1, overwrite_input=True)
+        ends = np.quantile(np.sort(draws), self.ends, axis=-1, overwrite_input=True)
         return np.concatenate([centre, np.moveaxis(ends, 0, -1)], axis=-1)
 
 
-def _posterior(idata: Any) -> xr.Dataset:
-    if isinstance(idata, xr.DataTree):
-        idata = idata.children.get("posterior", idata).to_dataset()
-    if not isinstance(idata, xr.Dataset) or not {"chain", "draw"} <= set(idata.dims):
-        raise TypeError("idata must be a fit, whose posterior has dimensions 'chain' and 'draw'.")
-    return idata
-
-
-def _make_request(blueprint: Blueprint, X: Any, groups: Any, offset: Any) -> Request:
+def prediction_request(blueprint: Blueprint, X: Any, groups: Any, offset: Any) -> Request:
     """Find the rows' groups and offset: as given, or else where they were in training."""
     training = blueprint.training
 

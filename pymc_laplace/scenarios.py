@@ -15,7 +15,7 @@ from pymc_laplace.models.design import encode_numbers
 from pymc_laplace.models.encoding import Encoding
 from pymc_laplace.models.moments import require_finite_matrix
 from pymc_laplace.models.table import Table, read_table
-from pymc_laplace.predict import _make_request
+from pymc_laplace.predict import prediction_request
 
 type Columns = Sequence[str] | Mapping[str, tuple[Any, Any] | None] | None
 
@@ -62,7 +62,7 @@ def read_rows(
     blueprint: Blueprint, X: Any = None, groups: Any = None, offset: Any = None
 ) -> tuple[Table, np.ndarray]:
     """Return new rows, or else the training rows, and the share of the data in each."""
-    request = blueprint.training if X is None else _make_request(blueprint, X, groups, offset)
+    request = blueprint.training if X is None else prediction_request(blueprint, X, groups, offset)
     if request.is_lazy:
         raise ValueError(
             "This needs rows in memory, not in Dask. Pass a sample of them, such as "

@@ -17,6 +17,7 @@ _DATE = (
     rf"(?:\d{{1,4}}[-/. ](?:\d{{1,2}}|{_MONTH})[-/. ]\d{{1,4}}|{_MONTH} \d{{1,2}},? \d{{4}})"
     r"(?:[ T].*)?"
 )
+_FILL_IN = "Fill in the values or drop those rows."
 _AS_CATEGORY = "If these are meant as categories, say so with .astype('category')."
 
 
@@ -49,14 +50,12 @@ def refuse_rows(bad: np.ndarray, index: pd.Index, problem: str, remedy: str) -> 
 
 def require_finite(values: np.ndarray, index: pd.Index, what: str) -> None:
     """Refuse NaN and infinities."""
-    problem = f"{what} is missing or infinite"
-    refuse_rows(~np.isfinite(values), index, problem, "Fill in the values or drop those rows.")
+    refuse_rows(~np.isfinite(values), index, f"{what} is missing or infinite", _FILL_IN)
 
 
 def require_present(column: pd.Series, what: str) -> None:
     """Refuse missing values."""
-    remedy = "Fill in the values or drop those rows."
-    refuse_rows(column.isna().to_numpy(), column.index, f"{what} is missing", remedy)
+    refuse_rows(column.isna().to_numpy(), column.index, f"{what} is missing", _FILL_IN)
 
 
 def to_numbers(column: pd.Series, what: str) -> np.ndarray:
@@ -164,7 +163,7 @@ def _refuse_misspellings(column: pd.Series, text: list[str], what: str) -> None:
         spellings.setdefault(_plain(value), []).append(value)
     if "" in spellings:
         blank = column.isin(spellings[""]).to_numpy(dtype=bool)
-        refuse_rows(blank, column.index, f"{what} is blank", "Fill it in or drop those rows.")
+        refuse_rows(blank, column.index, f"{what} is blank", _FILL_IN)
     for variants in spellings.values():
         if len(variants) > 1:
             raise ValueError(

@@ -4,6 +4,7 @@ Every builder's scores are linear in some features of a row, so a block of rows 
 is one matrix product.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +12,16 @@ import pandas as pd
 import xarray as xr
 from scipy import special
 
+from pymc_laplace.models.blocks import row_blocks
 from pymc_laplace.models.blueprint import Blueprint, Grouping
 from pymc_laplace.models.columns import as_coordinate, examples, refuse_lookalikes, to_codes
 from pymc_laplace.models.containers import Matrix
+from pymc_laplace.models.design import encode_numbers
+from pymc_laplace.models.table import Table
+
+# Rows are encoded in batches of this many numbers, and scored in blocks that stay in cache.
+BATCH_SIZE = 2**22
+_BLOCK_SIZE = 2**17
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,21 @@ class Scores:
         scores = (X @ self.slopes).reshape(X.shape[0], *self.constant.shape)
         scores += self.constant
         return scores
+
+    def blocks(self, rows: int) -> list[slice]:
+        """Split rows into blocks to score at once."""
+        return row_blocks(rows, max(_BLOCK_SIZE // self.constant.size, 16))
+
+    def shifts(self, table: Table) -> Callable[[slice], list[np.ndarray]]:
+        """Return a map from a block of the table to what its groups and offset add to scores."""
+        offset = encode_numbers(table).get("offset")
+        located = [(g, *g.locate(table.groups[g.grouping.name])) for g in self.groups]
+
+        def of_block(rows: slice) -> list[np.ndarray]:
+            effects = [group.take(codes[rows], hashes[rows]) for group, codes, hashes in located]
+            return effects if offset is None else [*effects, offset[rows, None, None]]
+
+        return of_block
 
 
 def read_scores(posterior: xr.Dataset, blueprint: Blueprint, rng: np.random.Generator) -> Scores:

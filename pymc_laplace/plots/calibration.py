@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_laplace.decision import _as_probabilities
+from pymc_laplace.decision import as_probabilities
 from pymc_laplace.marginals import interval_ends
 from pymc_laplace.models.columns import examples, to_codes
 from pymc_laplace.models.containers import as_column
@@ -54,7 +54,7 @@ def plot_calibration(
     from matplotlib.patches import Patch
 
     ends, rng = interval_ends(ci_prob), np.random.default_rng(random_seed)
-    probabilities = _as_probabilities(probabilities).transpose(..., "class")
+    probabilities = as_probabilities(probabilities).transpose(..., "class")
     classes, p = probabilities.get_index("class"), probabilities.to_numpy()
     codes = _read_labels(y, classes, p)
     ax = get_axes(ax, (6.8, 4.2))
