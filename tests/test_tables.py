@@ -1,5 +1,7 @@
 """Tables as people bring them: each gives the same model, or a message that names the cause."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -167,6 +169,9 @@ def with_value(column, row, value):
         (with_value("dose", 2, "n/a"), Y, "'dose' holds numbers read as text.*'n/a'"),
         (FRAME.assign(size=["1,5", "2,5"] * 15), Y, "'size' holds numbers read as text"),
         (FRAME.assign(size=[" 3 ", "4"] * 15), Y, "'size' holds numbers read as text"),
+        (FRAME.assign(size=["1.5-", "2.5-", "3"] * 10), Y, "'size' holds numbers read as text"),
+        (FRAME, "colour", r"y \(column 'colour'\) has 3 classes"),
+        (FRAME.assign(ill=Y), pd.Series(Y, name="ill"), "'ill' is both y and a predictor"),
         (FRAME.assign(id=[f"P{i}" for i in range(30)]), Y, "'id'.*looks like an ID"),
         (FRAME.assign(day=pd.date_range("2020", periods=30)), Y, "'day' holds dates"),
         (FRAME.assign(day=["01/02/2024", "3 Feb 2024"] * 15), Y, "'day' holds dates"),
@@ -185,6 +190,18 @@ def with_value(column, row, value):
 def test_bad_tables_are_named(table, y, message):
     with pytest.raises(ValueError, match=message):
         pml.logistic_model(table, y)
+
+
+@pytest.mark.parametrize("name", ["Unnamed: 0", "rownames", "ID", "patient_id", "PassengerId"])
+def test_a_numeric_id_among_the_predictors_is_named(name):
+    frame = FRAME.assign(**{name: np.arange(30), "y": Y, "acid": X[:, 1] ** 2})
+    for arguments in [(frame, "y"), ("y ~ .", frame)]:
+        with pytest.warns(UserWarning, match=f"'{name}' looks like an ID") as caught:
+            pml.logistic_model(*arguments)
+        assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        pml.logistic_model("y ~ age + acid", frame)
+        pml.logistic_model(frame, "y", groups=name)
 
 
 def test_declared_categories_are_taken_at_their_word():

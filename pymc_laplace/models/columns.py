@@ -1,22 +1,29 @@
 """Read one column as numbers or as levels, and say what is wrong when it is neither."""
 
+import re
 import unicodedata
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 # Each level of a predictor costs a dense column and a coefficient.
 MAX_TEXT_LEVELS = 100
+# So many levels can be genuine in a table of any length.
+_FEW_LEVELS = 10
 
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 _TIME_KINDS = {"date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period"}
-_NUMBER = r"[-+−(]?[$€£¥]?\s?[-+−]?[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\s?[%$€£)]?"
+_NUMBER = r"[-+−(]?[$€£¥]?\s?[-+−]?[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\s?[-%$€£)]?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = (
     rf"(?:\d{{1,4}}[-/. ](?:\d{{1,2}}|{_MONTH})[-/. ]\d{{1,4}}|{_MONTH} \d{{1,2}},? \d{{4}})"
     r"(?:[ T].*)?"
 )
+# What pandas, R and databases call row numbers and keys.
+_ID_NAME = r"(?i:unnamed: \d+|row_?names?|(?:.*[ _.])?id)|.*[a-z]I[dD]"
 _FILL_IN = "Fill in the values or drop those rows."
 _AS_CATEGORY = "If these are meant as categories, say so with .astype('category')."
 
@@ -26,6 +33,11 @@ def examples(values: Iterable, most: int = 5) -> str:
     shown = pd.Index(list(values), dtype=object).tolist()
     shown = [value.item() if isinstance(value, np.generic) else value for value in shown]
     return ", ".join(map(repr, shown[:most])) + (", ..." if len(shown) > most else "")
+
+
+def describe_labels(y: pd.Series) -> str:
+    """Name y for a message, with its column if it has one."""
+    return f"y (column {y.name!r})" if isinstance(y.name, str) and y.name != "y" else "y"
 
 
 def is_categorical(column: pd.Series) -> bool:
@@ -114,14 +126,26 @@ def find_predictor_levels(column: pd.Series, what: str, rows: int) -> pd.Index:
             "Convert it with pd.to_numeric, or read the file with the right decimal=, thousands= "
             f"and na_values=. {_AS_CATEGORY}"
         )
-    # Ten levels can be genuine in a table of any length.
-    if len(text) > min(MAX_TEXT_LEVELS, max(10, rows // 2)):
+    if len(text) > min(MAX_TEXT_LEVELS, max(_FEW_LEVELS, rows // 2)):
         raise ValueError(
             f"{what} has at least {len(text)} different values in {rows} rows "
             f"({examples(text, 3)}), so it looks like an ID or free text. Drop it, or pass it as "
             f"groups= if rows share its values. {_AS_CATEGORY}"
         )
     return find_levels(column, what)
+
+
+def warn_if_id(frame: pd.DataFrame, names: Iterable[str]) -> None:
+    """Warn of a numeric predictor that is named like an ID; its values alone cannot show that."""
+    for name in names:
+        if re.fullmatch(_ID_NAME, name) and frame[name].nunique() > _FEW_LEVELS:
+            warnings.warn(
+                f"Column {name!r} looks like an ID or a row number, but is used as a numeric "
+                "predictor. Drop it, or pass it as groups= if rows share its values. If it is a "
+                "measurement, rename it.",
+                skip_file_prefixes=(str(Path(__file__).parents[1]),),
+                stacklevel=2,
+            )
 
 
 def to_codes(column: pd.Series, levels: pd.Index, what: str) -> np.ndarray:

@@ -99,6 +99,8 @@ def design_in_memory(recipe: Recipe) -> Design:
     """Encode data that fit in memory."""
     table = recipe.read(recipe.request)
     blueprint = recipe.learn(table, len(table))
+    if isinstance(table.X, pd.DataFrame):
+        _check_predictors(table.X, table.arguments["y"], blueprint.encoding)
     arrays = encode_table(table, blueprint)
     moments = combine(measure_table(table, blueprint.encoding, arrays, threads=True))
     blueprint, kept = keep_one_intercept(blueprint, moments)
@@ -164,21 +166,32 @@ def keep_one_intercept(blueprint: Blueprint, moments: Moments) -> tuple[Blueprin
     return blueprint, ~repeated
 
 
+def _check_predictors(X: pd.DataFrame, y: pd.Series, encoding: Encoding) -> None:
+    """Catch the columns that come along when a whole frame is passed as X."""
+    if (name := str(y.name)) in encoding.columns and X[name].array.equals(y.array):
+        raise ValueError(
+            f"Column {name!r} is both y and a predictor. Drop it from the predictors; passing "
+            f"y={name!r} does so."
+        )
+    read.warn_if_id(X, (name for name in encoding.columns if name not in encoding.levels))
+
+
 def _find_classes(y: pd.Series, link: Link) -> pd.Index:
-    classes = read.find_levels(y, "y")
+    what = read.describe_labels(y)
+    classes = read.find_levels(y, what)
     is_float = classes.dtype.kind == "f" and not read.is_categorical(y)
     if is_float and len(fractions := classes[classes % 1 != 0]):
         raise ValueError(
-            f"y holds probabilities or continuous values ({read.examples(fractions, 3)}), not "
+            f"{what} holds probabilities or continuous values ({read.examples(fractions, 3)}), not "
             "class labels. For proportions, pass the counts of successes as y, with trials=."
         )
     if len(classes) < 2:
         raise ValueError(
-            f"y has only one class, {read.examples(classes)}. A fit needs two or more."
+            f"{what} has only one class, {read.examples(classes)}. A fit needs two or more."
         )
     if len(classes) > 2 and link in ("logit", "probit"):
         raise ValueError(
-            f"y has {len(classes)} classes ({read.examples(classes)}), but this model is binary. "
-            "Use softmax_model, or trials= if y counts successes."
+            f"{what} has {len(classes)} classes ({read.examples(classes)}), but this model is "
+            "binary. Use softmax_model, or trials= if y counts successes."
         )
     return classes

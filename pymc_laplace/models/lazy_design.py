@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_laplace.models.blueprint import Blueprint
-from pymc_laplace.models.columns import is_categorical, require_present
+from pymc_laplace.models.columns import describe_labels, is_categorical, require_present
 from pymc_laplace.models.containers import column_names
 from pymc_laplace.models.design import (
     Design,
@@ -94,7 +94,7 @@ def _survey(recipe: Recipe, encoding: Encoding | None, request: Request) -> Surv
         return None
     if not isinstance(table.X, pd.DataFrame | np.ndarray):
         raise ValueError("A Dask array X must have dense chunks. Pass a SciPy matrix whole.")
-    labelled = {"y": table.arguments["y"]}
+    labelled = {describe_labels(table.arguments["y"]): table.arguments["y"]}
     if isinstance(table.X, pd.DataFrame):
         declared = recipe.formula.categorical_columns if recipe.formula else set()
         for name in recipe.predictors(list(table.X.columns)):

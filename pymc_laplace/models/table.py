@@ -97,6 +97,13 @@ def require_columns(available: Sequence[str], needed: Sequence[str], purpose: st
         )
 
 
+def is_reordered(X: Any, values: Any) -> bool:
+    """Tell whether a pandas frame and values for its rows have one index in different orders."""
+    if not (isinstance(X, pd.DataFrame) and isinstance(values, pd.Series | pd.DataFrame)):
+        return False
+    return not values.index.equals(X.index) and bool(values.index.isin(X.index).all())
+
+
 def _read(X: Predictors, source: Any, what: str) -> pd.Series:
     if isinstance(source, str):
         if not isinstance(X, pd.DataFrame):
@@ -113,15 +120,13 @@ def _read(X: Predictors, source: Any, what: str) -> pd.Series:
         raise ValueError(
             f"X has {len(index)} rows but {what} has {len(column)} values: the lengths must agree."
         )
-    if not (isinstance(X, pd.DataFrame) and isinstance(source, pd.Series | pd.DataFrame)):
-        return column.set_axis(index)
     # Either reading could be meant, as when only one of the two had its index reset.
-    if not column.index.equals(index) and column.index.isin(index).all():
+    if is_reordered(X, source):
         raise ValueError(
             f"X and {what} have the same index in a different order. Pass {what}.loc[X.index] to "
             f"match rows by label, or {what}.to_numpy() to match them by position."
         )
-    return column
+    return column.set_axis(index)
 
 
 def _name_groups(groups: Any, X: Any) -> dict[str, Any]:
