@@ -1,8 +1,10 @@
 """A scikit-learn classifier over the regression builders."""
 
+import warnings
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 try:
@@ -21,9 +23,10 @@ except ImportError as error:
 
 from pymc_laplace.fit import laplace_fit
 from pymc_laplace.models.blueprint import get_blueprint
+from pymc_laplace.models.columns import require_present
 from pymc_laplace.models.regression import logistic_model, probit_model, softmax_model
 from pymc_laplace.models.scores import read_scores
-from pymc_laplace.models.table import make_request
+from pymc_laplace.models.table import is_reordered, make_request
 from pymc_laplace.predict import Predictor
 
 
@@ -79,7 +82,17 @@ class LaplaceClassifier(ClassifierMixin, BaseEstimator):
         if self.link not in ("logit", "probit"):
             raise ValueError(f"link must be 'logit' or 'probit', not {self.link!r}.")
         X = self._validate(X, reset=True)
+        # Not an error: a transformer may have reset the index, and positions are then right.
+        if is_reordered(X, y):
+            warnings.warn(
+                "X and y have the same index in a different order, and are matched by position. "
+                "Pass y.loc[X.index] to match rows by label, or y.to_numpy() if positions agree.",
+                stacklevel=2,
+            )
         y = column_or_1d(y, warn=True)
+        if y.dtype == object:
+            # scikit-learn would fail in sorting text with a gap in it.
+            require_present(pd.Series(y), "y")
         check_classification_targets(y)
         self.classes_ = np.unique(y)
         if len(self.classes_) > 2 and self.link == "probit":

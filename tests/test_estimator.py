@@ -56,6 +56,14 @@ def test_probit_on_text_columns_and_categorical_labels(convert):
         fitted.fit(frame, np.arange(100) % 3)
 
 
+def test_missing_and_reordered_labels_are_named():
+    frame, y = pd.DataFrame({"x": np.arange(6.0)}), pd.Series(list("aababb"))
+    with pytest.raises(ValueError, match="y is missing in row 2"):
+        pml.LaplaceClassifier().fit(frame, y.mask(y.index == 2))
+    with pytest.warns(UserWarning, match="same index in a different order"):
+        assert pml.LaplaceClassifier(random_state=0).fit(frame, y[::-1]).coef_ < 0
+
+
 def test_optional_packages_are_imported_only_when_needed():
     script = """
 import sys
