@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from matplotlib import pyplot
+from matplotlib.colors import to_hex
 from matplotlib.path import Path
 from oracles import fit, flat, logistic_data, table
 from scipy import stats
@@ -124,7 +125,15 @@ def test_many_classes_from_an_array():
     idata = fit(model, "normal", draws=25)
     curves = [c.get_ydata() for c in pml.plot_probability(idata, "x0", model=model).lines]
     np.testing.assert_allclose(np.sum(curves, axis=0), 1)
-    assert "choose setosa" in texts(pml.plot_decision_regions(idata, model=model).get_legend())
+    regions = pml.plot_decision_regions(idata, model=model)
+    assert "choose setosa" in texts(regions.get_legend())
+    # A class keeps its colour from plot to plot, whichever is the baseline.
+    lines = pml.plot_probability(idata, "x0", model=model).lines
+    for name, curve, dots in zip(
+        iris["Species"].unique(), lines, regions.collections[-3:], strict=True
+    ):
+        assert to_hex(dots.get_facecolor()[0]) == to_hex(curve.get_color())
+        np.testing.assert_array_equal(dots.get_offsets(), iris[iris["Species"] == name].iloc[:, :2])
     ax = pml.plot_calibration(pml.predict_proba(idata, model=model), iris["Species"])
     assert texts(ax.get_legend())[1:4] == [f"class {name}" for name in iris["Species"].unique()]
 

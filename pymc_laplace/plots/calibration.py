@@ -10,7 +10,7 @@ from pymc_laplace.decision import as_probabilities
 from pymc_laplace.marginals import interval_ends
 from pymc_laplace.models.columns import examples, to_codes
 from pymc_laplace.models.containers import as_column
-from pymc_laplace.plots.style import GREY, Entries, add_legend, colour, get_axes, line
+from pymc_laplace.plots.style import BESIDE, GREY, Entries, add_legend, colour, get_axes, line
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -70,7 +70,7 @@ def plot_calibration(
     shade = GREY if len(drawn) > 1 else colour(0)
     entries.append((Patch(color=shade, alpha=0.2, lw=0), f"{100 * ci_prob:g}% band if calibrated"))
     ax.set(xlabel="predicted probability", ylabel="observed frequency")
-    add_legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1))
+    add_legend(ax, entries, **BESIDE)
     return ax
 
 

@@ -66,7 +66,7 @@ def plot_probability(
     p = view.predict(idata, {column: grid}, ci_prob=ci_prob)
     is_binary = len(blueprint.classes) == 2
     classes = blueprint.outcomes[1:] if is_binary else blueprint.classes
-    ax = get_axes(ax)
+    ax = get_axes(ax, (7.4, 4.2))
     entries: Entries = []
     for position, label in enumerate(classes):
         one = p.isel({"class": blueprint.classes.get_loc(label)})
@@ -129,7 +129,7 @@ def plot_decision_regions(
     best, agreement = _decide_on_grid(idata, view, x.ravel(), y.ravel(), loss)
     ax = get_axes(ax, (7.4, 4.2))
     entries: Entries = []
-    classes = blueprint.outcomes.tolist()
+    classes = blueprint.classes.tolist()
     # An action that is a class has that class's colour.
     actions = list(dict.fromkeys(best.tolist()))
     order = classes + [action for action in actions if action not in classes]
@@ -141,14 +141,14 @@ def plot_decision_regions(
     entries.append((Patch(color=GREY, alpha=0.15, lw=0), f"faint: {100 * ci_prob:g}% band"))
     if view.observed is not None:
         points = np.array([view.points(name) for name in view.columns])
-        for code, label in enumerate(classes):
+        for position, code in enumerate(blueprint.outcomes.get_indexer(blueprint.classes)):
             # With trials, a row is drawn as its more frequent outcome.
             xs, ys = points[:, np.round(view.observed) == code]
-            dots = ax.scatter(xs, ys, s=22, edgecolors="white", linewidths=0.4, **marker(code))
+            dots = ax.scatter(xs, ys, s=22, edgecolors="white", linewidths=0.4, **marker(position))
             dots.set_clip_on(False)
-            entries.append((dots, f"observed {label}"))
+            entries.append((dots, f"observed {classes[position]}"))
     ax.set(xlabel=plain(view.columns[0]), ylabel=plain(view.columns[1]))
-    view.finish(ax, entries, loc="upper left", bbox_to_anchor=(1, 1))
+    view.finish(ax, entries)
     return ax
 
 

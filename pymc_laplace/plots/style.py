@@ -7,6 +7,8 @@ if TYPE_CHECKING:
 
 type Entries = list[tuple[Any, Any]]  # a legend's artists and labels
 
+# Where a legend covers no curve or observation.
+BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
 GREY = "#999999"
 # Okabe and Ito's palette for colour-blind readers. Lines and markers differ in form as well.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

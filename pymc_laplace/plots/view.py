@@ -13,7 +13,7 @@ from pymc_laplace.models.blueprint import get_blueprint
 from pymc_laplace.models.columns import examples, to_codes
 from pymc_laplace.models.containers import take_rows
 from pymc_laplace.models.design import encode_numbers
-from pymc_laplace.plots.style import Entries, add_legend, plain
+from pymc_laplace.plots.style import BESIDE, Entries, add_legend, plain
 from pymc_laplace.predict import predict_proba
 from pymc_laplace.scenarios import column_values, read_rows, require_predictors
 
@@ -95,16 +95,19 @@ class View:
             idata, frame, model=self.model, groups=groups, offset=offset, random_seed=0, **options
         )
 
-    def finish(self, ax: "Axes", entries: Entries, **options: Any) -> None:
+    def finish(self, ax: "Axes", entries: Entries) -> None:
         """Add the legend, and say what is held fixed."""
-        add_legend(ax, entries, **options)
-        fixed = [
-            f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"
-            for name, value in (self.held | self.context).items()
-        ]
+        add_legend(ax, entries, **BESIDE)
+        fixed = [f"{name} = {_format(value)}" for name, value in (self.held | self.context).items()]
         if fixed:
             rest = f" and {len(fixed) - 4} more" if len(fixed) > 4 else ""
             ax.set_title(plain(f"At {', '.join(fixed[:4])}{rest}"), fontsize="small")
+
+
+def _format(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def _typical(X: Any, encoding: Any, name: str) -> Any:
