@@ -96,6 +96,8 @@ def test_probability_for_a_named_group():
     x, curve = pml.plot_probability(idata, model=model, at={"herd": 7}).lines[0].get_data()
     expected = pml.predict_proba(idata, pd.DataFrame({"period": x, "herd": 7}), model=model)
     np.testing.assert_allclose(curve, expected[:, 1])
+    ax = pml.plot_probability(idata, model=model, at={"herd": 7}, X=herds[["period"]])
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), curve)
 
 
 def test_decision_boundary_is_where_the_losses_balance(shop):

@@ -49,7 +49,9 @@ class View:
         require_predictors(encoding, columns)
         others = {*context, *["offset"] * blueprint.has_offset}
         require_predictors(encoding, [name for name in at if name not in others])
-        table, _ = read_rows(blueprint, X)
+        # New rows give only ranges and typical values, so any group will do for them.
+        given = () if X is None else (X, dict.fromkeys(context, 0), at.get("offset"))
+        table, _ = read_rows(blueprint, *given)
         if blueprint.has_offset:
             context["offset"] = np.median(encode_numbers(table)["offset"])
         held = {
