@@ -1,4 +1,4 @@
-"""The corrections for costly, wide and heavy-tailed targets, against quadrature and closed forms."""
+"""The corrections for costly, wide and heavy-tailed targets, against quadrature."""
 
 import numpy as np
 import pymc as pm
@@ -18,7 +18,7 @@ def test_the_frames_report_their_own_jacobian_and_gradient(seed):
     rng = np.random.default_rng(seed)
     outer = Affine(rng.normal(size=3), rng.normal(size=(3, 3)))
     skewed = Skewed(outer, rng.uniform(-0.7, 0.7, (3, 3, 1)))
-    frame = Reined(skewed, rng.normal(size=(3, 2)), np.array([[True, False], [True, True]]))
+    frame = Reined(skewed, rng.normal(size=(3, 2)), np.array([[2, 1e6], [1.5, 3]]))
     z, slope = 2 * rng.normal(size=(2, 3, 1))
     here, up, down = (frame.place(z + step * np.eye(3)) for step in (0, 1e-5, -1e-5))
     jacobian = (up.points - down.points) / 2e-5
@@ -72,6 +72,15 @@ def test_separation_under_a_student_t_prior_keeps_its_power_law_tail(nu):
     beyond = (flat(fit(model), "beta")[:, 1:] > ends).mean(axis=0)
     # Four binomial standard errors at 2,000 effective draws.
     assert (np.abs(beyond - [0.5, 0.05, 0.01]) < [0.045, 0.02, 0.009]).all()
+
+
+def test_a_plateau_beyond_a_normal_bulk_is_found():
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, 10)
+        pm.Potential("bulk", pm.math.logaddexp(-(x**2) / 2, -8.0))
+    grid = np.linspace(-60, 60, 12001)
+    log_density = np.logaddexp(-(grid**2) / 2, -8) - grid**2 / 200
+    assert_matches_grid(flat(fit(model, draws=20_000), "x"), grid, log_density)
 
 
 def test_a_norm_has_its_curvature_at_zero():

@@ -19,7 +19,7 @@ def select_variables(model: Any, var_names: Sequence[str] | None) -> list[Any]:
     """Return the free variables and Deterministics to report."""
     available = {variable.name: variable for variable in model.free_RVs + model.deterministics}
     names = list(available if var_names is None else var_names)
-    if not names:
+    if available and not names:
         raise ValueError(f"var_names is empty. Name some of {list(available)}, or leave it out.")
     if unknown := [name for name in names if name not in available]:
         raise ValueError(f"var_names has {unknown}, but the model has {list(available)}.")

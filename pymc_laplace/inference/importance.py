@@ -4,12 +4,15 @@ import numpy as np
 from scipy.special import gammaln
 
 from pymc_laplace.inference.frames import Affine, Warped, squared_norm
+from pymc_laplace.inference.heavy import Reined
 from pymc_laplace.inference.sample import Progress, Sample
 from pymc_laplace.inference.target import Target
 from pymc_laplace.inference.weights import efficiency, importance_evidence, normalised, smooth
 
 # Below this, Hamiltonian moves buy an effective draw for less.
 _LEAST_EFFICIENCY = 0.3
+# Pareto k cannot see a long tail that the proposal misses, so there a close match is asked for.
+_LEAST_WITH_LONG_TAILS = 0.7
 # Stricter than the usual 0.7, because standard deviations and tail quantiles must be right too.
 _LARGEST_K = 0.55
 _PILOT, _ADAPTATIONS = 500, 3
@@ -48,6 +51,7 @@ def importance_sample(
     target: Warped, shift: np.ndarray, count: int, rng: np.random.Generator, progress: Progress
 ) -> Sample | None:
     """Draw in the coordinates behind the frame, or return None if the weights are too uneven."""
+    least = _LEAST_WITH_LONG_TAILS if isinstance(target.frame, Reined) else _LEAST_EFFICIENCY
     # In many dimensions a t's draws spread over radii that the posterior never visits.
     nu = max(5.0, 1.5 * target.size)
     adapt = target.size <= _ADAPTED_SIZE
@@ -56,7 +60,7 @@ def importance_sample(
     for adaptation in range(_ADAPTATIONS):
         z, log_weights = _weigh(target, frame, _PILOT, nu, rng)
         found = efficiency(log_weights)
-        if found < _LEAST_EFFICIENCY * (adaptation + 0.5) / _ADAPTATIONS:
+        if found < least * (adaptation + 0.5) / _ADAPTATIONS:
             return None
         if found > 0.75 or not adapt:
             break
@@ -68,7 +72,7 @@ def importance_sample(
     wanted = count * (2.0 if target.cost < 10_000 else 1.05)
     z, log_weights = _weigh(target, frame, count, nu, rng)
     while (short := wanted / max(efficiency(log_weights), 1e-9) - len(log_weights)) > 0.05 * count:
-        if efficiency(log_weights) < _LEAST_EFFICIENCY:
+        if efficiency(log_weights) < least:
             return None
         progress("importance sampling", len(log_weights) / (len(log_weights) + short))
         more, more_weights = _weigh(target, frame, int(min(short, 2 * count)), nu, rng)

@@ -81,6 +81,10 @@ def correct(
         # Far from normal, a few points say little of how to bend the frame.
         if found.log_weights.std() < _SKEWED_SPREAD:
             whitened, last, centre = skewed, found, _normal_centre(skewed, found)
+    # A plateau can begin beyond the probe's points, unless the log density is concave.
+    if centre is None or not (target.streamed or target.is_concave()):
+        reined = rein_in(whitened)
+        whitened, centre = reined, centre if reined is whitened else None
     if centre is not None:
         z = rng.normal(size=(target.size, count))
         if count >= _FEWEST_DRAWS:
@@ -91,7 +95,7 @@ def correct(
         points = whitened.frame.place_all(z)
         return Sample(points, method, count, last.pareto_k, last.evidence), first
     enough, shift = max(count, _FEWEST_DRAWS), np.nan_to_num(last.shift)
-    whitened, weighted = rein_in(whitened), None
+    weighted = None
     if target.size <= _WEIGHTED_SIZE or last.log_weights.var() < _WEIGHTED_VARIANCE:
         weighted = importance_sample(whitened, shift, enough, rng, progress)
     sample = weighted or hamiltonian_sample(whitened, shift, enough, rng, progress)._replace(
