@@ -18,7 +18,7 @@ def test_the_frames_report_their_own_jacobian_and_gradient(seed):
     rng = np.random.default_rng(seed)
     outer = Affine(rng.normal(size=3), rng.normal(size=(3, 3)))
     skewed = Skewed(outer, rng.uniform(-0.7, 0.7, (3, 3, 1)))
-    frame = Reined(skewed, rng.normal(size=(3, 2)), np.array([[2, 1e6], [1.5, 3]]))
+    frame = Reined(skewed, rng.normal(size=(3, 2)), np.array([[True, False], [True, True]]))
     z, slope = 2 * rng.normal(size=(2, 3, 1))
     here, up, down = (frame.place(z + step * np.eye(3)) for step in (0, 1e-5, -1e-5))
     jacobian = (up.points - down.points) / 2e-5

@@ -12,41 +12,34 @@ from pymc_laplace.inference.frames import Frame, Placed, Warped
 _LARGEST_SIZE = 300
 # At this many sd a normal has fallen by 72, and a tail that matters by less than this.
 _OUT, _LEAST_FALL = 12.0, 16.0
-# A sinh that takes off sooner than this would distort the bulk.
-_EARLIEST_KNEE = 1.2
+# An exponential falls twice as much at twice the distance; under this factor a tail is levelling.
+_LEVELLING = 1.85
+# Where the sinh takes off, in sd. Any sooner, and it makes walls where such a tail ends.
+_KNEE = 2.0
 
 
 class Reined(Frame):
     """Stretches some directions by a sinh on their heavy sides, and then applies another frame.
 
-    `knees` say where the sinh takes off. They have a row for the negative and for the positive
-    side of each column of `directions`, and are huge for a side that is left alone.
+    `heavy` has a row for the negative and for the positive side of each column of `directions`.
     """
 
-    def __init__(self, outer: Frame, directions: np.ndarray, knees: np.ndarray) -> None:
-        self.outer, self._directions, self._knees = outer, directions, knees[..., None]
+    def __init__(self, outer: Frame, directions: np.ndarray, heavy: np.ndarray) -> None:
+        self.outer, self._directions, self._heavy = outer, directions, heavy[..., None]
         self._dual = np.linalg.pinv(directions)
 
     def place(self, z: np.ndarray) -> Placed:
         """Map standard points to the target's coordinates."""
         along = self._dual @ z
-        knee = np.where(along < 0, self._knees[0], self._knees[1])
-        bent = along / knee
-        placed = self.outer.place(z + self._directions @ (knee * (np.sinh(bent) - bent)))
+        bent = np.where(along < 0, self._heavy[0], self._heavy[1]) * along / _KNEE
+        placed = self.outer.place(z + self._directions @ (_KNEE * (np.sinh(bent) - bent)))
 
         def pull(gradient: np.ndarray) -> np.ndarray:
             gradient = placed.pull(gradient)
-            extra = (np.cosh(bent) - 1) * (self._directions.T @ gradient) + np.tanh(bent) / knee
+            extra = (np.cosh(bent) - 1) * (self._directions.T @ gradient) + np.tanh(bent) / _KNEE
             return gradient + self._dual.T @ extra
 
         return Placed(placed.points, placed.log_jacobian + np.log(np.cosh(bent)).sum(axis=0), pull)
-
-
-def _knees(falls: np.ndarray) -> np.ndarray:
-    """Return the knees that take the place where a normal has fallen so far out to `_OUT`."""
-    z, bent = np.sqrt(2 * falls.clip(0.1, _LEAST_FALL)), np.linspace(1, 6, 50)
-    knees = z / np.interp(_OUT / z, np.sinh(bent) / bent, bent)
-    return np.where(falls < _LEAST_FALL, np.maximum(knees, _EARLIEST_KNEE), 1e6)
 
 
 def rein_in(target: Warped) -> Warped:
@@ -57,8 +50,12 @@ def rein_in(target: Warped) -> Warped:
     root = target.outward(np.eye(target.size))
     lines = np.hstack([np.linalg.pinv(root / np.abs(root).max(axis=1, keepdims=True)), root.T])
     lines /= np.linalg.norm(lines, axis=0)
-    ends = target.density(_OUT * np.hstack([-lines, lines])).reshape(2, -1)
-    falls = target.density(np.zeros((target.size, 1))) - ends
+    rays, top = np.hstack([-lines, lines]), target.density(np.zeros((target.size, 1)))
+    falls = top - target.density(_OUT * rays)
+    if (falls < _LEAST_FALL).any():
+        # Chains cope with an exponential tail, which a sinh would only turn into a wall.
+        falls[falls > _LEVELLING * (top - target.density(_OUT / 2 * rays))] = np.inf
+    falls = falls.reshape(2, -1)
     least = falls.min(axis=0)
     chosen: list[int] = []
     for line in np.argsort(least)[: (least < _LEAST_FALL).sum()]:
@@ -66,5 +63,5 @@ def rein_in(target: Warped) -> Warped:
         chosen += [line] if distinct and len(chosen) < target.size else []
     if not chosen:
         return target
-    frame = Reined(target.frame, lines[:, chosen], _knees(falls[:, chosen]))
+    frame = Reined(target.frame, lines[:, chosen], falls[:, chosen] < _LEAST_FALL)
     return Warped(target.target, frame)

@@ -11,7 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_laplace.inference.frames import Warped, standard_log_density
-from pymc_laplace.inference.weights import Evidence, importance_evidence, smooth
+from pymc_laplace.inference.weights import (
+    Evidence,
+    efficiency,
+    importance_evidence,
+    normalised,
+    smooth,
+)
 
 # Pairs to start with: as many as these operations buy, but enough for Pareto k's 25 points.
 _FIRST_COST, _FEWEST_PAIRS, _FIRST_PAIRS, _MOST_PAIRS = 4e7, 13, 128, 400
@@ -102,6 +108,12 @@ def probe(target: Warped, rng: np.random.Generator, refine: float | None = None)
         more = refine is not None and promising and wanted > 1.2 * count
         pairs = int(wanted) - count if more else 0
 
+    if outside and count >= _FIRST_PAIRS and efficiency(ratios.ravel()) > 0.5:
+        # Gradients blow up near a boundary, and overstate the errors; weights do not.
+        x, weights = target.outward(np.hstack([z, -z])), normalised(ratios.ravel())
+        mean = x @ weights
+        true_sd = np.sqrt((x - mean[:, None]) ** 2 @ weights)
+        errors = np.abs(mean / true_sd).max(), np.abs(x.std(axis=1) / true_sd - 1).max(), roughness
     mean_error, sd_error, roughness = np.nan_to_num(errors, nan=np.inf, posinf=np.inf).tolist()
     return Probe(
         mean_error,
