@@ -21,7 +21,8 @@ _TOLERANCE = 0.04
 # The most rounds of adaptation, and the sd of log weights past which they have not worked.
 _ROUNDS, _SKEWED_SPREAD = 6, 2.5
 # The more a frame is skewed, the further out its tails must be checked.
-_PAIRS_PER_SKEW = 500
+_PAIRS_PER_SKEW, _TAIL_VISITS = 500, 200_000
+# The cost per gradient up to which weighting thousands of draws takes only seconds.
 _AFFORDABLE = 5e6
 # Corrections cannot be checked on fewer draws than this.
 _FEWEST_DRAWS = 1000
@@ -53,11 +54,15 @@ def _worth_skewing(target: Target, found: Probe) -> bool:
 def _skew(target: Warped, found: Probe, rng: np.random.Generator) -> tuple[Warped, Probe]:
     """Adapt each coordinate of the frame, for as long as that brings it closer to the target."""
     frame = Skewed.unbent(target.frame, target.size)
+    # Among thousands of like coordinates, each point reaches the tails of some.
+    most_pairs = _TAIL_VISITS / target.size
     for _ in range(_ROUNDS):
         frame = frame.improved(found)
         trial = Warped(target.target, frame)
-        after = probe(trial, rng, refine=_PAIRS_PER_SKEW * frame.strongest)
-        if not after.log_weights.std() < 1.2 * found.log_weights.std():
+        after = probe(trial, rng, refine=min(_PAIRS_PER_SKEW * frame.strongest, most_pairs))
+        # Either measure is noisy, so it takes both to show that the step was for the worse.
+        evener = after.log_weights.std() < 1.3 * found.log_weights.std()
+        if not (evener or after.mean_error < 0.7 * found.mean_error):
             break
         stalled = found.mean_error < NEAR and after.sd_error > 0.8 * found.sd_error
         target, found = trial, after
@@ -79,7 +84,7 @@ def correct(
     elif _worth_skewing(target, first):
         skewed, found = _skew(whitened, first, rng)
         # Far from normal, a few points say little of how to bend the frame.
-        if found.log_weights.std() < _SKEWED_SPREAD:
+        if found.log_weights.std() < _SKEWED_SPREAD * max(1, target.size / 5000) ** 0.5:
             whitened, last, centre = skewed, found, _normal_centre(skewed, found)
     # A plateau can begin beyond the probe's points, unless the log density is concave.
     if centre is None or not (target.streamed or target.is_concave()):

@@ -79,7 +79,7 @@ def probe(target: Warped, rng: np.random.Generator, refine: float | None = None)
     If `refine` is given and the normal may be near enough, pairs are added until there are that
     many and the noise is small.
     """
-    spread = rng.normal(size=(target.size, 256 if target.size > 200 else 1024))
+    spread = rng.normal(size=(target.size, int(np.clip(2e5 / target.size, 96, 1024))))
     sd = target.outward(spread).std(axis=1, keepdims=True)
     outside = 1 - target.supports(spread).mean()
 
@@ -103,7 +103,7 @@ def probe(target: Warped, rng: np.random.Generator, refine: float | None = None)
         count = z.shape[1]
         promising = roughness < MOST_ROUGHNESS * (1 + 6 / np.sqrt(count))
         promising &= errors[0] < NEAR + 4 * roughness / np.sqrt(count)
-        scatter = max(roughness, 2 * stretches.std(axis=1).max())
+        scatter = max(roughness, 1.3 * stretches.std(axis=1).max())
         wanted = min(max((scatter / _PRECISION) ** 2, refine or 0), 3 * count, _MOST_PAIRS)
         more = refine is not None and promising and wanted > 1.2 * count
         pairs = int(wanted) - count if more else 0
