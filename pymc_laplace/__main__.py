@@ -1,6 +1,7 @@
 """`python -m pymc_laplace`: from the Challenger O-ring data to a decision, checked against NUTS."""
 
 import argparse
+import time
 import warnings
 from collections.abc import Sequence
 from importlib.resources import files
@@ -52,7 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             for name in ("normal", "student_t", "auto")
         }
     print("Running NUTS for comparison; it compiles the model first.", flush=True)
+    started = time.perf_counter()
     nuts = pm.sample(2000, model=model, chains=4, cores=1, random_seed=1, quiet=True)
+    # The whole call, as for the fits: PyMC's own figure leaves out compiling.
+    nuts["posterior"].attrs["sampling_time"] = time.perf_counter() - started
 
     table = pml.compare_posteriors(fits, reference=nuts)
     print(
