@@ -33,6 +33,11 @@ def _masked_divide(a: np.ndarray, b: np.ndarray, out: Any = None) -> np.ndarray:
 _MASKED: dict[Any, Callable] = {np.multiply: _masked_multiply, np.divide: _masked_divide}
 
 
+def full_batch(array: np.ndarray, batch: int) -> np.ndarray:
+    """Repeat an output that does not vary along the batch."""
+    return array if array.shape[-1] == batch else np.repeat(array, batch, axis=-1)
+
+
 def needed_calls(calls: list[Slot], outputs: list[Slot]) -> list[Slot]:
     """Keep the calls that the outputs depend on, in order."""
     live = set(outputs)

@@ -19,7 +19,7 @@ _MAX_SEARCHED_SIZE = 1000
 def _is_mixed_model(graph: ModelGraph, target: GraphTarget) -> bool:
     """Tell whether the hyperparameters are all constrained, as scales are, and the rest concave."""
     outer = [block.rv for block in graph.blocks if block.at.start >= (target.inner or 0)]
-    return all(graph.model.rvs_to_transforms[rv] for rv in outer) and target.is_concave()
+    return all(graph.model.rvs_to_transforms[rv] for rv in outer) and target.is_concave
 
 
 def infer(graph: ModelGraph, request: Request, insist: bool) -> tuple[Posterior, GraphTarget]:

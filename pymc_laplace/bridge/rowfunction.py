@@ -10,7 +10,7 @@ import pytensor
 from scipy import sparse
 
 from pymc_laplace.bridge.gram import grams
-from pymc_laplace.bridge.program import Program
+from pymc_laplace.bridge.program import Program, full_batch
 from pymc_laplace.bridge.rows import RowStructure
 
 type Wanted = Literal["density", "force", "gradient", "curvature", "pointwise"]
@@ -192,7 +192,7 @@ class RowFunction:
 
 def _total(values: np.ndarray, rows: int, batch: int) -> np.ndarray:
     total = values[..., 0, :] * float(rows) if values.shape[-2] == 1 else values.sum(axis=-2)
-    return total if total.shape[-1] == batch else np.repeat(total, batch, axis=-1)
+    return full_batch(total, batch)
 
 
 def product(matrix: Any, stack: np.ndarray) -> np.ndarray:

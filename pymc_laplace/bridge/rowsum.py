@@ -71,9 +71,7 @@ class RowSum:
     def sample(self, count: int, rng: np.random.Generator) -> "RowSum":
         """Return the sum over random rows, in memory, scaled up to stand in for the whole."""
         rows = np.sort(rng.choice(self.rows, count, replace=False))
-        part = (
-            self._load(rows) if self.lazy else RowSum(self.function, [a[rows] for a in self.arrays])
-        )
+        part = self._load(rows) if self.lazy else RowSum(self.function, _take(rows, *self.arrays))
         part.weight = self.rows / count
         return part
 

@@ -18,7 +18,7 @@ from scipy import sparse
 
 from pymc_laplace.bridge.graph import ModelGraph
 from pymc_laplace.bridge.narrow import Narrowed, seen_size
-from pymc_laplace.bridge.program import Program
+from pymc_laplace.bridge.program import Program, full_batch
 from pymc_laplace.bridge.rowfunction import RowFunction, Wanted, gradients
 from pymc_laplace.bridge.rows import find_rows, is_lazy
 from pymc_laplace.bridge.rowsum import RowSum
@@ -97,7 +97,7 @@ class GraphTarget(Target):
         remaining = iter(heads)
         return [
             [
-                _full(next(remaining), batch).reshape(piece.length, piece.width, batch)
+                full_batch(next(remaining), batch).reshape(piece.length, piece.width, batch)
                 for piece in total.function.pieces
             ]
             for total in self.sums.values()
@@ -117,7 +117,7 @@ class GraphTarget(Target):
         dealt = self.heads_by_term(heads, points.shape[1])
         for total, own in zip(self.sums.values(), dealt, strict=True):
             value = value + total("density", own)["value"]
-        return _full(value, points.shape[1])
+        return full_batch(value, points.shape[1])
 
     def supports(self, points: np.ndarray) -> np.ndarray:
         """Tell which points the priors and potentials allow."""
@@ -134,11 +134,11 @@ class GraphTarget(Target):
             for number in range(len(total.function.pieces))
         ]
         inputs = self.graph.split(points) + [
-            _full(slope, batch).reshape(*weight.type.shape, batch)
+            full_batch(slope, batch).reshape(*weight.type.shape, batch)
             for slope, weight in zip(slopes, self._weights, strict=True)
         ]
         value, *gradient = self._backward.in_chunks(*inputs)
-        value = _full(value + sum(result.get("value", 0) for result in results), batch)
+        value = full_batch(value + sum(result.get("value", 0) for result in results), batch)
         return value, _stacked(gradient, batch), inputs, results
 
     def gradient(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -241,11 +241,12 @@ class GraphTarget(Target):
         """Restrict a generalised linear model to the directions its rows see, if they are few."""
         if not 0 < seen_size(list(self.sums.values())) <= self.size / 2 or self.streamed:
             return None
-        if not self.is_concave():
+        if not self.is_concave:
             return None
         narrow = Narrowed(self, frame)
         return narrow, narrow.basis
 
+    @cached_property
     def is_concave(self) -> bool:
         """Recognise a generalised linear model under a Gaussian or flat prior.
 
@@ -264,7 +265,7 @@ class GraphTarget(Target):
         a, middle, b = np.split(_stacked(affine, 72), 3, axis=1)
         if not (np.abs(a + b - 2 * middle) <= 1e-6 * (np.abs(a) + np.abs(b))).all():
             return False
-        values = [_full(rest, 72)]
+        values = [full_batch(rest, 72)]
         for total, heads in zip(self.sums.values(), self.heads(lines), strict=True):
             values.append(total.select(0, 100).pointwise(heads))
         a, middle, b = np.split(_stacked(values, 72), 3, axis=1)
@@ -280,9 +281,5 @@ def _batches(points: np.ndarray) -> list[np.ndarray]:
     return [points] if count == 1 else np.array_split(points, count, axis=1)
 
 
-def _full(array: np.ndarray, batch: int) -> np.ndarray:
-    return array if array.shape[-1] == batch else np.repeat(array, batch, axis=-1)
-
-
 def _stacked(arrays: Sequence[np.ndarray], batch: int) -> np.ndarray:
-    return np.concatenate([_full(array, batch).reshape(-1, batch) for array in arrays])
+    return np.concatenate([full_batch(array, batch).reshape(-1, batch) for array in arrays])

@@ -33,9 +33,9 @@ def move(
 ) -> tuple[Walkers, Move]:
     """Follow the dynamics for about `duration` and accept or reject the end point.
 
-    The standard normal part of the dynamics is a rotation, done exactly; only the residual
-    force is discretised. A nearly normal target thus gives an independent draw in a quarter
-    turn of one or two steps, in any dimension.
+    With long steps, the standard normal part of the dynamics is a rotation, done exactly; only
+    the residual force is discretised. A nearly normal target thus gives an independent draw in a
+    quarter turn of one or two steps, in any dimension.
     """
     count = walkers.points.shape[1]
     # Each walker has its own step, now and then a short one, so that none sticks in a tight spot.

@@ -87,7 +87,7 @@ def correct(
         if found.log_weights.std() < _SKEWED_SPREAD * max(1, target.size / 5000) ** 0.5:
             whitened, last, centre = skewed, found, _normal_centre(skewed, found)
     # A plateau can begin beyond the probe's points, unless the log density is concave.
-    if centre is None or not (target.streamed or target.is_concave()):
+    if centre is None or not (target.streamed or target.is_concave):
         reined = rein_in(whitened)
         whitened, centre = reined, centre if reined is whitened else None
     if centre is not None:

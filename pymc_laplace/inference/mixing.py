@@ -66,6 +66,7 @@ class Mixing:
 
     def __init__(self, factors: Sequence[Precision], fit: np.ndarray, say: np.ndarray) -> None:
         self._order = np.arange(len(factors[0].scale))[factors[0].order]
+        self._restore = factors[0].restore
         self._stages = [_stage(i, factors, fit, say) for i in range(len(factors[0].stages))]
 
     def __call__(self, z: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, Callable]:
@@ -90,8 +91,3 @@ class Mixing:
             return self._restore(slope), by_feature
 
         return self._restore(x), pull
-
-    def _restore(self, ordered: np.ndarray) -> np.ndarray:
-        restored = np.empty_like(ordered)
-        restored[self._order] = ordered
-        return restored

@@ -107,10 +107,11 @@ class Precision:
             raise NotPositiveDefiniteError
         pivots.append(_checked(root.diagonal() ** 2))
         self._root = root / root.diagonal()
-        self.spread = self._restore(np.concatenate(pivots) ** -0.5)
+        self.spread = self.restore(np.concatenate(pivots) ** -0.5)
         self.log_det = -2 * float(np.log(self.scale * self.spread).sum())
 
-    def _restore(self, ordered: np.ndarray) -> np.ndarray:
+    def restore(self, ordered: np.ndarray) -> np.ndarray:
+        """Put rows that are in the order of elimination back in the matrix's own."""
         if isinstance(self.order, slice):
             return ordered
         restored = np.empty_like(ordered)
@@ -132,7 +133,7 @@ class Precision:
         for coupling in reversed(self._couplings):
             x[stop - coupling.shape[0] : stop] -= coupling @ x[stop:]
             stop -= coupling.shape[0]
-        return self.scale[:, None] * self._restore(x)
+        return self.scale[:, None] * self.restore(x)
 
     def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """Apply the transpose of `colour`."""
@@ -142,7 +143,7 @@ class Precision:
             z[stop:] -= coupling @ z[start:stop]
             start = stop
         self._solve_root(z[start:], transposed=True)
-        return self.spread[:, None] * self._restore(z)
+        return self.spread[:, None] * self.restore(z)
 
     def solve(self, vectors: np.ndarray) -> np.ndarray:
         """Multiply by J⁻¹."""

@@ -83,9 +83,7 @@ def probe(target: Warped, rng: np.random.Generator, refine: float | None = None)
     sd = target.outward(spread).std(axis=1, keepdims=True)
     outside = 1 - target.supports(spread).mean()
 
-    pairs = int(
-        np.clip(_FIRST_COST / (target.cost + 100 * target.size), _FEWEST_PAIRS, _FIRST_PAIRS)
-    )
+    pairs = int(np.clip(_FIRST_COST / target.work, _FEWEST_PAIRS, _FIRST_PAIRS))
     batches: list[tuple[np.ndarray, ...]] = []
     while pairs > 0:
         z = rng.normal(size=(pairs, target.size)).T

@@ -63,7 +63,7 @@ def find_modes(
     target: Target, first: Mode, origin: np.ndarray, rng: np.random.Generator
 ) -> list[Mode]:
     """Return the modes that carry mass, heaviest first, searching on while new ones turn up."""
-    if target.is_concave():
+    if target.is_concave:
         return [first]
     rough = target.sketch(4000) or target
     modes, searched, fruitless = [first], 0, 0

@@ -33,9 +33,14 @@ class Target(ABC):
     angles: Sequence[int] = ()
 
     @property
+    def work(self) -> float:
+        """The cost of a gradient, with that of taking its point through a frame."""
+        return self.cost + _COST_PER_COORDINATE * self.size
+
+    @property
     def expensive(self) -> bool:
         """Whether the thousands of evaluations of a correction would take about a second."""
-        return self.cost + _COST_PER_COORDINATE * self.size > _EXPENSIVE or self.streamed
+        return self.work > _EXPENSIVE or self.streamed
 
     @abstractmethod
     def density(self, points: np.ndarray) -> np.ndarray:
@@ -73,6 +78,7 @@ class Target(ABC):
         """Return the target on the span of a basis, outside which the frame's normal is exact."""
         return None
 
+    @property
     def is_concave(self) -> bool:
-        """Tell whether the log density is known to have at most one mode."""
+        """Whether the log density is known to have at most one mode."""
         return False
