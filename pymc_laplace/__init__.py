@@ -1,18 +1,18 @@
 """Fast Laplace approximations for PyMC that measure and correct their own error."""
 
-from pymc_laplace.compare import compare_posteriors
-from pymc_laplace.decision import decide
-from pymc_laplace.derived import add_derived, marginal_effects, odds_ratios
 from pymc_laplace.errors import LaplaceError, LaplaceWarning
 from pymc_laplace.fit import laplace_fit
-from pymc_laplace.gibbs import AlbertChib
 from pymc_laplace.models.generative import generative_model
+from pymc_laplace.models.gibbs import AlbertChib
 from pymc_laplace.models.regression import logistic_model, probit_model, softmax_model
 from pymc_laplace.plots.calibration import plot_calibration
 from pymc_laplace.plots.posteriors import plot_comparison, plot_contours
 from pymc_laplace.plots.predictions import plot_decision_regions, plot_probability
-from pymc_laplace.predict import predict_proba
-from pymc_laplace.selection import loo, model_probabilities
+from pymc_laplace.posterior.compare import compare_posteriors
+from pymc_laplace.posterior.decide import decide
+from pymc_laplace.posterior.effects import add_derived, marginal_effects, odds_ratios
+from pymc_laplace.posterior.loo import loo, model_probabilities
+from pymc_laplace.posterior.predict import predict_proba
 
 __all__ = [
     "AlbertChib",

@@ -21,13 +21,13 @@ except ImportError as error:
         'LaplaceClassifier needs scikit-learn: pip install "pymc-laplace[sklearn]"'
     ) from error
 
+from pymc_laplace.data.columns import require_present
+from pymc_laplace.data.table import is_reordered, make_request
 from pymc_laplace.fit import laplace_fit
 from pymc_laplace.models.blueprint import get_blueprint
-from pymc_laplace.models.columns import require_present
 from pymc_laplace.models.regression import logistic_model, probit_model, softmax_model
 from pymc_laplace.models.scores import read_scores
-from pymc_laplace.models.table import is_reordered, make_request
-from pymc_laplace.predict import Predictor
+from pymc_laplace.posterior.predict import Predictor
 
 
 class LaplaceClassifier(ClassifierMixin, BaseEstimator):

@@ -7,7 +7,7 @@ from oracles import assert_close_to_posterior, assert_matches_grid, fit, flat
 from scipy import sparse, special, stats
 
 import pymc_laplace as pml
-from pymc_laplace.bridge.gram import grams
+from pymc_laplace.graph.gram import grams
 from pymc_laplace.inference.frames import Affine
 from pymc_laplace.inference.heavy import Reined
 from pymc_laplace.inference.skew import Skewed

@@ -8,8 +8,8 @@ from pytensor.compile.mode import Mode
 from scipy import sparse
 
 import pymc_laplace as pml
-from pymc_laplace.bridge.graph import ModelGraph
-from pymc_laplace.bridge.target import GraphTarget
+from pymc_laplace.graph.density import GraphTarget
+from pymc_laplace.graph.model import ModelGraph
 from pymc_laplace.inference.precision import Elimination, NotPositiveDefiniteError, Precision
 from pymc_laplace.inference.target import Target
 

@@ -10,8 +10,8 @@ from oracles import assert_close_to_posterior, assert_matches_grid, fit, flat, m
 from scipy import linalg, special, stats
 
 import pymc_laplace as pml
-from pymc_laplace.bridge.graph import ModelGraph
-from pymc_laplace.bridge.target import GraphTarget
+from pymc_laplace.graph.density import GraphTarget
+from pymc_laplace.graph.model import ModelGraph
 from pymc_laplace.inference.frames import Warped
 from pymc_laplace.inference.nested import Marginal
 from pymc_laplace.inference.transport import Transport

@@ -13,7 +13,9 @@ ROOT = Path(pymc_laplace.__file__).parent
 LAYERS = [
     {"errors", "parallel", "truncated"},
     {"inference"},
-    {"bridge"},
+    {"backend"},
+    {"graph"},
+    {"data"},
     {"results", "models"},
 ]
 

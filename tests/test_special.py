@@ -5,7 +5,7 @@ import pytest
 from pymc.pytensorf import rewrite_pregrad
 from scipy import special, stats
 
-from pymc_laplace.bridge.special import log_ndtr
+from pymc_laplace.backend.special import log_ndtr
 
 
 @pytest.mark.parametrize("mode", ["FAST_COMPILE", "NUMBA"])

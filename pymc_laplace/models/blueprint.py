@@ -7,8 +7,8 @@ from typing import Literal
 import pandas as pd
 import pymc as pm
 
-from pymc_laplace.models.encoding import Encoding
-from pymc_laplace.models.table import Request
+from pymc_laplace.data.encoding import Encoding
+from pymc_laplace.data.table import Request
 
 type Link = Literal["logit", "probit", "softmax", "generative"]
 type Covariance = Literal["shared", "diagonal", "full"]

@@ -12,7 +12,7 @@ from itertools import product
 import numpy as np
 from scipy import sparse
 
-from pymc_laplace.models.encoding import Encoding
+from pymc_laplace.data.encoding import Encoding
 
 # The sorted factors of a product; the constant has none.
 type Monomial = tuple[str, ...]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pymc_laplace.models.blocks import map_blocks, row_blocks
+from pymc_laplace.data.blocks import map_blocks, row_blocks
+from pymc_laplace.data.containers import library
 from pymc_laplace.models.blueprint import Covariance
-from pymc_laplace.models.containers import library
 
 _BLOCK_SIZE = 2**20
 

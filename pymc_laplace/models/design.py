@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_laplace.models import columns as read
+from pymc_laplace.data import columns as read
+from pymc_laplace.data.containers import column_names
+from pymc_laplace.data.encoding import Encoding, learn_encoding, select_columns
+from pymc_laplace.data.formula import Formula, parse_formula
+from pymc_laplace.data.moments import Moments, combine, measure
+from pymc_laplace.data.table import Request, Table, make_request, read_table
 from pymc_laplace.models.blueprint import Blueprint, Grouping, Link
-from pymc_laplace.models.containers import column_names
-from pymc_laplace.models.encoding import Encoding, learn_encoding, select_columns
-from pymc_laplace.models.formula import Formula, parse_formula
-from pymc_laplace.models.moments import Moments, combine, measure
-from pymc_laplace.models.table import Request, Table, make_request, read_table
 
 
 @dataclass(frozen=True)

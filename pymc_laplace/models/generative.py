@@ -13,9 +13,9 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from pymc_laplace.data.columns import as_coordinate, examples
 from pymc_laplace.models.blueprint import Covariance
 from pymc_laplace.models.class_statistics import ClassStatistics, class_statistics
-from pymc_laplace.models.columns import as_coordinate, examples
 from pymc_laplace.models.design import Design, make_recipe
 from pymc_laplace.models.graph_data import add_data
 from pymc_laplace.models.lazy_design import make_design

@@ -7,8 +7,8 @@ import pytensor
 from pytensor.graph import Variable
 from scipy import sparse
 
-from pymc_laplace.bridge.lazy import LazyRows
-from pymc_laplace.models.containers import library
+from pymc_laplace.backend.lazy import LazyRows
+from pymc_laplace.data.containers import library
 
 # Smaller arrays are copied, so that the model is safe from later changes to the user's array.
 _BORROW_FROM_BYTES = 2**25

@@ -10,9 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pymc_laplace.data.columns import describe_labels, is_categorical, require_present
+from pymc_laplace.data.containers import column_names
+from pymc_laplace.data.encoding import MAX_LEVELS, Encoding, is_discrete, learn_encoding
+from pymc_laplace.data.moments import Moments, combine
+from pymc_laplace.data.partitions import join, split
+from pymc_laplace.data.table import Request, Table
 from pymc_laplace.models.blueprint import Blueprint
-from pymc_laplace.models.columns import describe_labels, is_categorical, require_present
-from pymc_laplace.models.containers import column_names
 from pymc_laplace.models.design import (
     Design,
     Recipe,
@@ -22,10 +26,6 @@ from pymc_laplace.models.design import (
     keep_one_intercept,
     measure_table,
 )
-from pymc_laplace.models.encoding import MAX_LEVELS, Encoding, is_discrete, learn_encoding
-from pymc_laplace.models.moments import Moments, combine
-from pymc_laplace.models.partitions import join, split
-from pymc_laplace.models.table import Request, Table
 
 
 @dataclass(frozen=True)

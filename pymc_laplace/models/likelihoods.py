@@ -10,7 +10,7 @@ from pymc.distributions.continuous import TruncatedNormalRV
 from pymc.distributions.dist_math import binomln
 from pytensor.tensor import TensorVariable
 
-from pymc_laplace.bridge.special import log_ndtr
+from pymc_laplace.backend.special import log_ndtr
 from pymc_laplace.models.blueprint import Link
 from pymc_laplace.truncated import truncated_normal
 

@@ -8,8 +8,8 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from pymc_laplace.data.columns import as_coordinate
 from pymc_laplace.models.blueprint import Blueprint, Grouping
-from pymc_laplace.models.columns import as_coordinate
 from pymc_laplace.models.design import Recipe, make_recipe
 from pymc_laplace.models.graph_data import add_data
 from pymc_laplace.models.lazy_design import make_design

@@ -12,12 +12,12 @@ import pandas as pd
 import xarray as xr
 from scipy import special
 
-from pymc_laplace.models.blocks import row_blocks
+from pymc_laplace.data.blocks import row_blocks
+from pymc_laplace.data.columns import as_coordinate, examples, refuse_lookalikes, to_codes
+from pymc_laplace.data.containers import Matrix
+from pymc_laplace.data.table import Table
 from pymc_laplace.models.blueprint import Blueprint, Grouping
-from pymc_laplace.models.columns import as_coordinate, examples, refuse_lookalikes, to_codes
-from pymc_laplace.models.containers import Matrix
 from pymc_laplace.models.design import encode_numbers
-from pymc_laplace.models.table import Table
 
 # Rows are encoded in batches of this many numbers, and scored in blocks that stay in cache.
 BATCH_SIZE = 2**22

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_laplace.decision import as_probabilities
-from pymc_laplace.marginals import interval_ends
-from pymc_laplace.models.columns import examples, to_codes
-from pymc_laplace.models.containers import as_column
+from pymc_laplace.data.columns import examples, to_codes
+from pymc_laplace.data.containers import as_column
 from pymc_laplace.plots.style import BESIDE, GREY, Entries, add_legend, colour, get_axes, line
+from pymc_laplace.posterior.decide import as_probabilities
+from pymc_laplace.posterior.marginals import interval_ends
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

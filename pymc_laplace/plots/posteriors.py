@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from pymc_laplace.marginals import line_up
-from pymc_laplace.models.columns import examples
+from pymc_laplace.data.columns import examples
 from pymc_laplace.plots.style import GREY, add_legend, get_axes, line, plain
+from pymc_laplace.posterior.marginals import line_up
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,12 +7,12 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pymc_laplace.decision import decide
-from pymc_laplace.marginals import interval_ends, posterior_of
-from pymc_laplace.models.blocks import row_blocks
+from pymc_laplace.data.blocks import row_blocks
 from pymc_laplace.models.blueprint import get_blueprint
 from pymc_laplace.plots.style import GREY, Entries, colour, get_axes, line, marker, plain
 from pymc_laplace.plots.view import View
+from pymc_laplace.posterior.decide import decide
+from pymc_laplace.posterior.marginals import interval_ends, posterior_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,13 +9,13 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from pymc_laplace.data.columns import examples, to_codes
+from pymc_laplace.data.containers import take_rows
 from pymc_laplace.models.blueprint import get_blueprint
-from pymc_laplace.models.columns import examples, to_codes
-from pymc_laplace.models.containers import take_rows
 from pymc_laplace.models.design import encode_numbers
 from pymc_laplace.plots.style import BESIDE, Entries, add_legend, plain
-from pymc_laplace.predict import predict_proba
-from pymc_laplace.scenarios import column_values, read_rows, require_predictors
+from pymc_laplace.posterior.changes import column_values, read_rows, require_predictors
+from pymc_laplace.posterior.predict import predict_proba
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

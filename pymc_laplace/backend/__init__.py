@@ -1,0 +1,1 @@
+"""Evaluate PyTensor graphs on batches, with NumPy."""

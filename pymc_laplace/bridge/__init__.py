@@ -1,1 +1,0 @@
-"""From a PyMC model to a `Target` and back: the home of PyMC and PyTensor internals."""

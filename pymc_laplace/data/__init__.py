@@ -1,0 +1,1 @@
+"""Read tables and encode their columns."""

@@ -1,0 +1,201 @@
+"""Find a model's random effects, and write them as standard variables times a scale."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.multivariate import ZeroSumNormalRV
+from pymc.distributions.transforms import _default_transform
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.random import basic as random
+
+from pymc_laplace.backend.tracing import evaluate
+from pymc_laplace.graph.rewrites import op_of
+from pymc_laplace.graph.start import as_tensors
+
+# Positions of the location and the scale among each family's last inputs.
+_LOCATION_SCALE: dict[type, tuple[int | None, int]] = {
+    random.NormalRV: (-2, -1),
+    random.LogNormalRV: (-2, -1),
+    random.StudentTRV: (-2, -1),
+    random.MvNormalRV: (-2, -1),
+    ZeroSumNormalRV: (None, -2),
+}
+# Matched by name, which covers the tensor and the named-dimension version of each op.
+_PRODUCTS = {"Mul", "TrueDiv", "Dot", "StructuredDot", "Einsum"}
+_LINEAR = _PRODUCTS | {
+    *("Add", "Sub", "Neg", "Second", "Identity", "Cast", "Sum", "XReduce", "CumOp", "ViewOp"),
+    *("DimShuffle", "Transpose", "ExpandDims", "Squeeze", "Reshape", "SpecifyShape", "Join"),
+    *("Subtensor", "AdvancedSubtensor", "IncSubtensor", "AdvancedIncSubtensor", "Index"),
+    *("MakeVector", "Concat", "Alloc", "TensorFromXTensor", "XTensorFromTensor"),
+}
+# Effects of known scale have a joint mode, so only their number is a reason to integrate them.
+_MANY_EFFECTS = 1000
+
+
+@dataclass
+class Hierarchy:
+    """The roles of a model's free variables. Those not listed are hyperparameters."""
+
+    #: Integrated out and left out of `fit`, largest first.
+    effects: list[Any] = field(default_factory=list)
+    #: Added to the effects in a linear predictor, so integrated out with them.
+    coefficients: list[Any] = field(default_factory=list)
+    #: Rewritten in terms of standard variables.
+    standardised: list[Any] = field(default_factory=list)
+
+
+def family(rv: Any) -> Any:
+    """Return the op of a random variable's distribution."""
+    return getattr(rv.owner.op, "core_op", rv.owner.op)
+
+
+def _positions(rv: Any) -> tuple[int | None, int] | None:
+    return next((at for kind, at in _LOCATION_SCALE.items() if isinstance(family(rv), kind)), None)
+
+
+def _op_name(variable: Any) -> str:
+    op = op_of(variable)
+    return type(getattr(op, "scalar_op", None) or getattr(op, "core_op", op)).__name__
+
+
+def _can_standardise(model: pm.Model, rv: Any) -> bool:
+    # A transform of the user's own, such as `ordered`, changes the distribution.
+    transform, default = model.rvs_to_transforms[rv], _default_transform(family(rv), rv)
+    own = getattr(transform, "name", None) != getattr(default, "name", None)
+    return _positions(rv) is not None and not own
+
+
+class _Flow:
+    """Where each free variable goes in the model's generative graph."""
+
+    def __init__(self, model: pm.Model) -> None:
+        self.free = set(model.free_RVs)
+        self.clients = defaultdict(list)
+        for node in toposort(model.basic_RVs + model.potentials):
+            for variable in node.inputs:
+                self.clients[variable].append(node.outputs[-1])
+
+    def parents(self, variables: Sequence[Any]) -> set:
+        return self.free.intersection(ancestors(variables, blockers=self.free))
+
+    def scale_parents(self, rv: Any) -> set:
+        at = _positions(rv)
+        return self.parents([rv.owner.inputs[at[1]]] if at else rv.owner.inputs)
+
+    def linear_reach(self, rv: Any) -> tuple[set, set]:
+        """Return the variables that are linear in `rv`, and the free variables that multiply it."""
+        reach, multipliers, waiting = {rv}, set(), [rv]
+        while waiting:
+            variable = waiting.pop()
+            for client in self.clients[variable]:
+                at = _positions(client) if client in self.free else None
+                is_location = at and at[0] and client.owner.inputs[at[0]] is variable
+                if _op_name(client) in _PRODUCTS:
+                    multipliers |= self.parents([v for v in client.owner.inputs if v not in reach])
+                if client not in reach and (is_location or _op_name(client) in _LINEAR):
+                    reach.add(client)
+                    waiting.append(client)
+        return reach, multipliers - {rv}
+
+
+def find_hierarchy(
+    model: pm.Model, sizes: Mapping[Any, int], named: Sequence[Any] | None
+) -> Hierarchy:
+    """Sort the free variables in `sizes` into roles. `named` effects are taken as they are."""
+    if named is not None:
+        effects = sorted(named, key=lambda rv: -sizes[rv])
+        return Hierarchy(effects, [], [rv for rv in effects if _can_standardise(model, rv)])
+    flow = _Flow(model)
+    signed = {rv for rv in sizes if model.rvs_to_transforms[rv] is None or _is_zero_sum(rv)}
+    reach = {rv: flow.linear_reach(rv) for rv in sizes}
+    # Two variables of either sign that multiply each other have no scale between them.
+    bilinear = {a for a in signed for b in reach[a][1] & signed if a in reach[b][1]}
+
+    found, scales = [], set()
+    for rv in (rv for rv, size in sizes.items() if size > 1 and rv not in bilinear):
+        multipliers = reach[rv][1] if rv in signed and _is_centred_on_zero(rv, flow) else set()
+        indexed = any(_op_name(v) in ("AdvancedSubtensor", "Index") for v in reach[rv][0])
+        if flow.scale_parents(rv) or multipliers or (indexed and sizes[rv] > _MANY_EFFECTS):
+            found.append(rv)
+            scales |= multipliers | (flow.scale_parents(rv) if _positions(rv) else set())
+    effects = sorted((rv for rv in found if rv not in scales), key=lambda rv: -sizes[rv])
+    predictors = set().union(*(reach[rv][0] for rv in effects))
+    others = signed - scales - bilinear - set(effects)
+    coefficients = [rv for rv in sizes if rv in others and reach[rv][0] & predictors]
+    return Hierarchy(effects, coefficients, [rv for rv in found if _can_standardise(model, rv)])
+
+
+def _is_centred_on_zero(rv: Any, flow: _Flow) -> bool:
+    """Tell the standard part of a non-centred effect from a coefficient with a prior mean."""
+    at = _positions(rv)
+    if at is None or at[0] is None:
+        return at is not None
+    location = rv.owner.inputs[at[0]]
+    return not flow.parents([location]) and not evaluate(as_tensors([location]), {})[0].any()
+
+
+def _is_zero_sum(rv: Any) -> bool:
+    return isinstance(family(rv), ZeroSumNormalRV)
+
+
+def parameters_of(rv: Any) -> list[Any]:
+    """Return a distribution's parameters as tensors that broadcast against its draws."""
+    op = family(rv)
+    count = 2 if _is_zero_sum(rv) else len(op.ndims_params)
+    parameters = rv.owner.inputs[-count:][: 1 if _is_zero_sum(rv) else None]
+    if op is rv.owner.op:
+        return parameters
+    aligned = []
+    for parameter in parameters:
+        own = [dim for dim in parameter.type.dims if dim not in rv.type.dims]
+        missing = [dim for dim in rv.type.dims if dim not in parameter.type.dims]
+        parameter = parameter.expand_dims(missing) if missing else parameter
+        aligned.append(parameter.transpose(*rv.type.dims, *own).values)
+    return aligned
+
+
+def from_standard(
+    rv: Any, standard: Any, parameters: list[Any], zero_sum_axes: Sequence[int]
+) -> tuple[Any, Any]:
+    """Return the value of `rv` given its standard variable, and the log density of the latter."""
+    op = family(rv)
+    density = -0.5 * (standard * standard + np.log(2 * np.pi))
+    if _is_zero_sum(rv):
+        for axis in zero_sum_axes:
+            standard = _zero_sum(standard, axis)
+        return parameters[0] * standard, density
+    location, scale = parameters[-2:]
+    if isinstance(op, random.MvNormalRV):
+        return location + pt.matmul(pt.linalg.cholesky(scale), standard[..., None])[..., 0], density
+    if isinstance(op, random.StudentTRV):
+        nu = parameters[0].astype("float64")
+        density = pt.gammaln((nu + 1) / 2) - pt.gammaln(nu / 2) - 0.5 * pt.log(np.pi * nu)
+        density -= (nu + 1) / 2 * pt.log1p(standard * standard / nu)
+    value = location + scale * standard
+    return pt.exp(value) if isinstance(op, random.LogNormalRV) else value, density
+
+
+def _zero_sum(standard: Any, axis: int) -> Any:
+    """Map n - 1 standard normals along an axis to n that sum to zero.
+
+    Any orthonormal basis will do. In this one, of contrasts between the halves of ever shorter
+    runs, a level depends on log2(n) variables instead of all, which keeps the curvature sparse.
+    """
+    size = standard.type.shape[axis] + 1
+    depth = max(1, (size - 1).bit_length())
+    index, weight = np.zeros((size, depth), "int64"), np.zeros((size, depth))
+    runs = [(0, size, 0)]
+    for number, (start, stop, level) in enumerate(runs):
+        middle = (start + stop) // 2
+        left, right = middle - start, stop - middle
+        index[start:stop, level] = number
+        weight[start:middle, level] = np.sqrt(right / (left * (left + right)))
+        weight[middle:stop, level] = -np.sqrt(left / (right * (left + right)))
+        runs += [(a, b, level + 1) for a, b in ((start, middle), (middle, stop)) if b - a > 1]
+    levels = (pt.moveaxis(standard, axis, -1)[..., index] * weight).sum(-1)
+    return pt.moveaxis(levels, -1, axis)

@@ -1,0 +1,1 @@
+"""What users do with a result: predict, decide, summarise and compare."""

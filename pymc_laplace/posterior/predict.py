@@ -1,0 +1,204 @@
+"""Class probabilities, averaged over the posterior."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from pymc_laplace.data.blocks import map_blocks, row_blocks
+from pymc_laplace.data.columns import as_coordinate, examples
+from pymc_laplace.data.moments import require_finite_matrix
+from pymc_laplace.data.partitions import block_sizes, join, split
+from pymc_laplace.data.table import Request, Table, make_request, read_table
+from pymc_laplace.models.blueprint import Blueprint, get_blueprint
+from pymc_laplace.models.scores import (
+    BATCH_SIZE,
+    Scores,
+    rarer_probability,
+    read_scores,
+    softmax_probabilities,
+)
+from pymc_laplace.posterior.marginals import interval_ends, posterior_of
+
+
+def predict_proba(
+    idata: xr.DataTree,
+    X: Any = None,
+    *,
+    model: pm.Model | None = None,
+    groups: Any = None,
+    offset: Any = None,
+    ci_prob: float | None = None,
+    return_draws: bool = False,
+    random_seed: int | np.random.Generator | None = None,
+) -> xr.DataArray:
+    """Return the probability of each class, averaged over the posterior.
+
+    Parameters
+    ----------
+    idata : DataTree
+        A fit of the model, by `laplace_fit` or `pm.sample`.
+    X : array, sparse matrix or data frame, optional
+        New rows, by default those that the model was built with. A frame is matched by column
+        name and an array by position. A Dask collection gives a lazy result.
+    model : pymc.Model, optional
+        What a builder returned, by default the model in context. It is not changed.
+    groups, offset : optional
+        As in the builder. Needed only if the model has them and they were not named columns.
+        An unseen group draws a new effect from the distribution of effects.
+    ci_prob : float, optional
+        Add the equal-tailed credible interval of this mass, as coordinates "lower" and "upper".
+    return_draws : bool, default False
+        Return the probabilities under every draw instead of their mean.
+    random_seed : int or Generator, optional
+        For the effects of unseen groups.
+
+    Returns
+    -------
+    xarray.DataArray
+        With dims ("observation", "class"), after "chain" and "draw" if `return_draws`. The
+        observations keep a pandas frame's index.
+    """
+    blueprint = get_blueprint(model)
+    ends = None if ci_prob is None else interval_ends(ci_prob)
+    posterior = posterior_of(idata)
+    scores = read_scores(posterior, blueprint, np.random.default_rng(random_seed))
+    predictor = Predictor(blueprint.without_data(), scores, ends, return_draws)
+    request = prediction_request(blueprint, X, groups, offset)
+    coords: dict[str, Any] = {"class": as_coordinate(blueprint.classes)}
+    if request.is_lazy:
+        partitions = split(request, blueprint.encoding.columns)
+        sizes = block_sizes(request.X, [partition.request.X for partition in partitions])
+        blocks = [partition.submit(predictor) for partition in partitions]
+        values = join(blocks, sizes, predictor.row_shape, np.float64)
+    else:
+        values = predictor(request, threads=True)
+        if isinstance(request.X, pd.DataFrame):
+            coords["observation"] = request.X.index.to_flat_index().to_numpy()
+
+    dims = ("observation", "class")
+    if ci_prob is not None:
+        coords |= {"lower": (dims, values[..., -2]), "upper": (dims, values[..., -1])}
+    if not return_draws:
+        return xr.DataArray(values[..., 0], coords, dims, name="probability")
+    chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
+    values = values[..., : chains * draws].reshape(*values.shape[:2], chains, draws)
+    coords |= {dim: posterior[dim].to_numpy() for dim in ("chain", "draw")}
+    result = xr.DataArray(values, coords, (*dims, "chain", "draw"), name="probability")
+    return result.transpose("chain", "draw", ...)
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Maps rows to (row, class, summary): the mean or the draws, then any interval's two ends."""
+
+    blueprint: Blueprint
+    scores: Scores
+    ends: list[float] | None = None  # the interval's, as probabilities
+    return_draws: bool = False
+
+    @property
+    def row_shape(self) -> tuple[int, int]:
+        """The shape of one row's result."""
+        centre = self.scores.constant.shape[1] if self.return_draws else 1
+        return len(self.blueprint.classes), centre + 2 * (self.ends is not None)
+
+    def __call__(self, request: Request, threads: bool = False) -> np.ndarray:
+        """Predict in-memory rows, never holding more than a block of rows by draws."""
+        table = read_table(request)
+        result = np.empty((len(table), *self.row_shape))
+        width = max(len(self.blueprint.features), 16)
+        for rows in row_blocks(len(table), BATCH_SIZE // width):
+            self._predict_batch(table.take(rows), table.index[rows], result[rows], threads)
+        return result
+
+    def _predict_batch(self, table: Table, index: pd.Index, out: np.ndarray, threads: bool) -> None:
+        blueprint = self.blueprint
+        X = blueprint.encoding.encode(table.X)
+        require_finite_matrix(X, blueprint.encoding.features, index)
+        shifts = self.scores.shifts(table)
+        # The position among the outcomes, which start with the baseline, of each class.
+        order = blueprint.outcomes.get_indexer(blueprint.classes)
+
+        def predict_block(rows: slice) -> None:
+            scores = self.scores(X[rows])
+            for shift in shifts(rows):
+                scores += shift
+            out[rows] = self._probabilities(scores)[:, order]
+
+        map_blocks(predict_block, self.scores.blocks(len(table)), threads)
+
+    def _probabilities(self, scores: np.ndarray) -> np.ndarray:
+        if scores.shape[1] > 1:
+            return self._summarise(softmax_probabilities(scores))
+        draws, is_baseline = rarer_probability(scores[:, 0], self.blueprint.link == "probit")
+        rarer = self._summarise(draws)
+        other = 1 - rarer
+        if self.ends is not None:
+            other[:, -2:] = other[:, [-1, -2]]
+        pair = np.stack([rarer, other], axis=1)
+        return np.where(is_baseline[:, None, None], pair, pair[:, ::-1])
+
+    def _summarise(self, draws: np.ndarray) -> np.ndarray:
+        centre = draws if self.return_draws else draws.mean(axis=-1, keepdims=True)
+        if self.ends is None:
+            return centre
+        # Sorting is vectorised, and makes the selection inside np.quantile nearly free.
+        ends = np.quantile(np.sort(draws), self.ends, axis=-1, overwrite_input=True)
+        return np.concatenate([centre, np.moveaxis(ends, 0, -1)], axis=-1)
+
+
+def prediction_request(blueprint: Blueprint, X: Any, groups: Any, offset: Any) -> Request:
+    """Find the rows' groups and offset: as given, or else where they were in training."""
+    training = blueprint.training
+
+    def inherit(source: Any, what: str) -> Any:
+        if X is None or np.isscalar(source):
+            return source
+        raise ValueError(f"The model was built with an array of {what}, so pass {what}= for X too.")
+
+    if offset is not None and not blueprint.has_offset:
+        raise ValueError("offset= was given, but the model was built without one.")
+    if offset is None and blueprint.has_offset:
+        offset = inherit(training.arguments["offset"], "offset")
+    if groups is None:
+        groups = {name: inherit(source, "groups") for name, source in training.groups.items()}
+    rows = training.X if X is None else X
+    request = make_request(_as_rows(rows, blueprint), groups, offset=offset)
+
+    names = list(training.groups)
+    if set(request.groups) == set(names):
+        return request
+    if len(request.groups) != len(names) or set(request.groups) & set(names):
+        raise ValueError(
+            f"groups= gives {examples(request.groups)}, but the model has "
+            f"{examples(names) or 'no groups'}."
+        )
+    return Request(
+        request.X, request.arguments, dict(zip(names, request.groups.values(), strict=True))
+    )
+
+
+def _as_rows(X: Any, blueprint: Blueprint) -> Any:
+    """Read a lone row, as a frame's `.iloc[0]`, a dict of numbers or a vector, as a table."""
+    columns = blueprint.encoding.columns
+    if (
+        isinstance(X, pd.Series)
+        and blueprint.encoding.named
+        and set(columns) <= set(X.index[:1000].map(str))
+    ):
+        return pd.DataFrame([X]).infer_objects()
+    if isinstance(X, dict) and all(np.isscalar(value) for value in X.values()):
+        return [X]
+    if (
+        isinstance(X, list | tuple | np.ndarray)
+        and len(X) == len(columns) > 1
+        and np.isscalar(X[0])
+    ):
+        return [list(X)]
+    if isinstance(X, pd.Series) and X.name is None:
+        return X.to_frame(columns[0])
+    return X
