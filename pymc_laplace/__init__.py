@@ -11,7 +11,8 @@ from pymc_laplace.plots.predictions import plot_decision_regions, plot_probabili
 from pymc_laplace.posterior.compare import compare_posteriors
 from pymc_laplace.posterior.decide import decide
 from pymc_laplace.posterior.effects import add_derived, marginal_effects, odds_ratios
-from pymc_laplace.posterior.loo import loo, model_probabilities
+from pymc_laplace.posterior.evidence import model_probabilities
+from pymc_laplace.posterior.loo import loo
 from pymc_laplace.posterior.predict import predict_proba
 
 __all__ = [
