@@ -9,7 +9,7 @@ import xarray as xr
 from arviz_base import dict_to_dataset
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_observations
 
-from pymc_laplace.graph.describe import stored_constants
+from pymc_laplace.graph.constants import stored_constants
 from pymc_laplace.inference.posterior import Posterior
 from pymc_laplace.inference.weights import Evidence
 

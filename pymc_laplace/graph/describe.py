@@ -55,17 +55,6 @@ def improper_priors(model: Any) -> list[str]:
     ]
 
 
-def stored_constants(model: Any) -> dict[str, np.ndarray]:
-    """Return the model's dense `pm.Data` that is not observed. PyMC's own function copies it."""
-    observed = set(ancestors([model.rvs_to_values[rv] for rv in model.observed_RVs]))
-    values = {
-        data.name: data.get_value(borrow=True) if hasattr(data, "get_value") else data.data
-        for data in model.data_vars
-        if data not in observed
-    }
-    return {name: value for name, value in values.items() if not sparse.issparse(value)}
-
-
 def _bad_data(graph: ModelGraph) -> str | None:
     """Describe the first NaN in the likelihood's data, or failing that the first infinity."""
     found = [
