@@ -44,6 +44,7 @@ def fit_model(
     random_seed: int | np.random.Generator | None,
     progressbar: bool,
     quiet: bool,
+    target_accept: float | None = None,
 ) -> xr.DataTree:
     """Do the work of `laplace_fit`, whose arguments these are, once they have been checked."""
     started = time.perf_counter()

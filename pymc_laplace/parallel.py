@@ -1,28 +1,42 @@
 """Threads over blocks of rows or points. NumPy releases the GIL, so they run at once."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any
 
-import numpy as np
 from threadpoolctl import ThreadpoolController
 
-# Blocks are short NumPy calls, and more threads than this mostly wait for the GIL.
-WORKERS = min(os.cpu_count() or 1, 4)
-_in_share = ContextVar("in_share", default=False)
+_most_workers: ContextVar[int | None] = ContextVar("most_workers", default=None)
 
-# glibc unmaps each freed block, and faults the next one in, unless it has seen a larger one go.
-# These untouched pages let it keep the blocks' temporaries, up to its limit of 32 MB.
-np.empty(32_000_000, np.uint8)
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def workers() -> int:
+    """Count the threads that work may be shared between here."""
+    return min(_cores(), _most_workers.get() or _cores())
+
+
+@contextmanager
+def limit_cores(count: int | None) -> Iterator[None]:
+    """Use at most this many cores within the context; None sets no limit."""
+    token = _most_workers.set(count)
+    try:
+        with _controller().limit(limits=count and workers(), user_api="blas"):
+            yield
+    finally:
+        _most_workers.reset(token)
 
 
 @cache
 def _pool(process_id: int) -> ThreadPoolExecutor:
     """One pool per process: a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(WORKERS, thread_name_prefix="pymc_laplace")
+    return ThreadPoolExecutor(_cores(), thread_name_prefix="pymc_laplace")
 
 
 @cache
@@ -37,12 +51,12 @@ def single_threaded_blas() -> Any:
 
 def map_shares[T, R](function: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
     """Split the items into one run per thread, and return the function's result for each run."""
-    count = 1 if _in_share.get() else min(WORKERS, len(items))
+    count = min(workers(), len(items))
     if count < 2:
         return [function(items)]
 
     def run(number: int) -> R:
-        _in_share.set(True)
+        _most_workers.set(1)
         return function(items[number * len(items) // count : (number + 1) * len(items) // count])
 
     # NumPy's error state lives in the context too.

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from pymc_laplace.graph.rowfunction import RowFunction, Wanted
 from pymc_laplace.graph.rows import is_lazy
-from pymc_laplace.parallel import WORKERS, map_shares
+from pymc_laplace.parallel import map_shares, workers
 
 # A block of a dense design is read twice, for the predictor and the gradient: keep it in cache.
 _DESIGN_ELEMENTS = 400_000
@@ -82,13 +82,13 @@ class RowSum:
 
     def _blocks(self, length: int) -> list[list[Any]]:
         count = -(-self.rows // length)
-        count += -count % WORKERS if count > 1 else 0
+        count += -count % workers() if count > 1 else 0
         edges = np.unique(np.linspace(0, self.rows, count + 1).astype(int)).tolist()
         return [[a[i:j] for a in self.arrays] for i, j in pairwise(edges)]
 
     @cached_property
     def _sparse_blocks(self) -> list[list[Any]]:
-        length = max(_SPARSE_ROWS, min(self._sparse_rows, -(-self.rows // WORKERS)))
+        length = max(_SPARSE_ROWS, min(self._sparse_rows, -(-self.rows // workers())))
         return [self.function.prepare(block) for block in self._blocks(length)]
 
     def _local(self, wanted: Wanted, heads: Sequence[np.ndarray], threads: bool = True) -> dict:
