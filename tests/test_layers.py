@@ -13,7 +13,7 @@ ROOT = Path(pymc_laplace.__file__).parent
 LAYERS = [
     {"errors", "parallel", "truncated"},
     {"inference"},
-    {"backend"},
+    {"backend", "compat"},
     {"graph"},
     {"data"},
     {"results", "models"},

@@ -1,7 +1,7 @@
 """Vectorised NumPy versions of PyTensor's scalar ops."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from pytensor.scalar import math as scalar_math
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.utils import import_func_from_string
 from scipy import special
+
+from pymc_laplace.backend.slots import Kernel
 
 # exp overflows from 709.8.
 _EXP_LIMIT = 700.0
@@ -62,19 +64,87 @@ class LogNdtr(ps.UnaryScalarOp):
 
 log_ndtr = Elemwise(LogNdtr())
 
-_FUNCTIONS: dict[type, Callable] = {
-    ps.Clip: np.clip,
+
+def where(condition: np.ndarray, yes: np.ndarray, no: np.ndarray) -> np.ndarray:
+    """Do as `np.where`, but skip the copy for a check that every element passes."""
+    if yes.size > 500 and condition.all() and np.broadcast(condition, yes, no).shape == yes.shape:
+        return yes
+    return np.where(condition, yes, no)
+
+
+def _clip(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    # Where the bounds cross, PyTensor tries the lower one first and NumPy the upper.
+    return np.where(x < low, low, np.where(x > high, high, x))
+
+
+def _trigamma(x: np.ndarray) -> np.ndarray:
+    """Shift up by the recurrence and sum the series (Abramowitz and Stegun, 6.4.6 and 6.4.12)."""
+    if not (x > 0).all():
+        return special.zeta(2.0, x)  # ten times slower
+    inverse = 1 / (x + 9)
+    series = np.polyval([-691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6, 1], inverse**2)
+    return sum((x + k) ** -2 for k in range(9)) + inverse * (series + inverse / 2)
+
+
+def _tabulated(function: Callable, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Compute function(a + b) once for each distinct value, as with counts plus a dispersion."""
+    data, shift = (a, b) if a.shape[-1] == 1 else (b, a)
+    if data.shape[-1] == 1 and shift.size == shift.shape[-1] > 3 and data.size > 30:
+        distinct, which = np.unique(data, return_inverse=True)
+        table = function(distinct[:, None] + shift.ravel())
+        return table.take(which.reshape(data.shape[:-1]), axis=0).reshape(np.broadcast(a, b).shape)
+    return function(a + b)
+
+
+def _masked_multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    result = a * b
+    return np.where((a == 0) | (b == 0), 0.0, result) if np.isnan(result.sum()) else result
+
+
+def _masked_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    result = a / b
+    return np.where(a == 0, 0.0, result) if np.isnan(result.sum()) else result
+
+
+#: For a costly function f, the function f(a + b).
+TABULATED: dict[Any, Callable] = {
+    f: partial(_tabulated, f) for f in (special.gammaln, special.psi, _trigamma)
+}
+_MASKED: dict[Any, Callable] = {np.multiply: _masked_multiply, np.divide: _masked_divide}
+# The time for one element, in units of an addition.
+_PASSES: dict[Any, float] = {
+    **dict.fromkeys([np.divide, np.reciprocal, np.sqrt, where], 1.5),
+    **dict.fromkeys([np.exp, np.log, np.log1p, np.expm1, np.tanh, _clip, _sigmoid], 4),
+    **dict.fromkeys([np.power, np.sin, np.cos, np.tan, np.arctan, _softplus], 10),
+    **dict.fromkeys([_log_ndtr, _log1mexp, _trigamma, *TABULATED.values()], 20),
+    **dict.fromkeys([special.gammaln, special.psi, special.erf, special.erfc, special.erfcx], 20),
+}
+_OTHER_SPECIAL_FUNCTION = 200
+
+FUNCTIONS: dict[type, Callable] = {
+    ps.Clip: _clip,
     scalar_math.Softplus: _softplus,
     scalar_math.Sigmoid: _sigmoid,
     scalar_math.Log1mexp: _log1mexp,
-    scalar_math.TriGamma: partial(special.zeta, 2.0),
+    scalar_math.TriGamma: _trigamma,
+    scalar_math.PolyGamma: lambda n, x: special.polygamma(n.astype(int), x),
     LogNdtr: _log_ndtr,
 }
 
 
 def array_function(scalar_op: Any) -> Callable | None:
     """Return a function that applies the op to whole arrays, if there is one."""
-    if type(scalar_op) in _FUNCTIONS:
-        return _FUNCTIONS[type(scalar_op)]
+    if type(scalar_op) in FUNCTIONS:
+        return FUNCTIONS[type(scalar_op)]
     spec = getattr(scalar_op, "nfunc_spec", None)
-    return import_func_from_string(spec[0]) if spec else None
+    return import_func_from_string(spec[0]) if spec and spec[2] == 1 else None
+
+
+@lru_cache(256)
+def kernel(function: Callable) -> Kernel:
+    """Return the kernel of an elementwise function."""
+    name = getattr(function, "__name__", "")
+    simple = not name or getattr(np, name, None) is function
+    passes = _PASSES.get(function, 1 if simple else _OTHER_SPECIAL_FUNCTION)
+    calls = 1 if isinstance(function, np.ufunc) else 1 + min(passes, 20)
+    return Kernel(function, passes=passes, calls=calls, masked=_MASKED.get(function))

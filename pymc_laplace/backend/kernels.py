@@ -1,233 +1,220 @@
 """NumPy kernels for PyTensor's tensor ops, on arrays with trailing batch axes.
 
-With the batch at the end, axis numbers and indices mean what they mean in the graph, and the
-inner loops run over the batch however small the variables are.
+A kernel is registered for an exact op class. A subclass may mean anything, so it gets none.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial, singledispatch
-from threading import RLock
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pytensor
-from pytensor.compile.mode import Mode
-from pytensor.graph.op import HasInnerGraph
-from pytensor.scalar.basic import ScalarInnerGraphOp
+import pytensor.tensor.math as ptm
 from pytensor.sparse.math import Dot as SparseDot
 from pytensor.sparse.math import StructuredDot
-from pytensor.tensor import basic, subtensor
+from pytensor.tensor import basic, extra_ops, subtensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle
-from pytensor.tensor.extra_ops import CumOp
-from pytensor.tensor.math import Dot
+from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape
+from pytensor.tensor.sort import ArgSortOp, SortOp
+from scipy import sparse
 
+from pymc_laplace.backend import indexing, linalg
 from pymc_laplace.backend.elementwise import array_function
-from pymc_laplace.backend.linalg import matrix_function
+from pymc_laplace.backend.slots import Kernel, Site, batch_shape, expanded
 
 SPARSE_PRODUCTS = (SparseDot, StructuredDot)
 INDEXING = (subtensor.Subtensor, subtensor.AdvancedSubtensor)
 SCATTERING = (subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
-# A compiled function reuses its storage, and a user's op may too, so threads take turns.
-_FOREIGN_OP = RLock()
+
+KERNELS: dict[type, Callable[[Any, Site], Kernel | None]] = {
+    **dict.fromkeys(INDEXING, indexing.take),
+    **dict.fromkeys(SCATTERING, indexing.scatter),
+}
 
 
-@dataclass(frozen=True)
-class Site:
-    """What is known of a node's inputs before they have values."""
-
-    shapes: list[tuple[int, ...]]
-    constants: list[Any]  # None where the input varies
-    batch_ndim: int
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A function of a node's first `operands` inputs; the others are built into it."""
-
-    function: Callable
-    operands: int = 1
-    # Each output element is a copy of one input element.
-    moves: bool = False
-    # The part of the output that the second operand lands in, or the axes that are reduced.
-    index: tuple | None = None
-
-
-def _batch_shape(arrays: Sequence[np.ndarray], batch_ndim: int) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(a.shape[a.ndim - batch_ndim :] for a in arrays))
-
-
-def _index(op: Any, values: list) -> tuple | None:
-    if any(value is None for value in values):
-        return None
-    plain = [int(v) if np.ndim(v) == 0 else v for v in values]
-    return (*subtensor.unflatten_index_variables(plain, op.idx_list), ...)
-
-
-@singledispatch
 def kernel(op: Any, site: Site) -> Kernel | None:
     """Return the batched kernel of an op, or None if it must be run point by point."""
-    function = matrix_function(op.core_op if isinstance(op, Blockwise) else op)
-    if function is None or (isinstance(op, Dot) and {len(s) for s in site.shapes} != {2}):
-        return None
-    back, front = range(-site.batch_ndim, 0), range(site.batch_ndim)
-
-    def apply(*arrays: np.ndarray) -> np.ndarray:
-        return np.moveaxis(function(*(np.moveaxis(a, back, front) for a in arrays)), front, back)
-
-    return Kernel(apply, len(site.shapes))
+    core = op.core_op if type(op) is Blockwise else op
+    if type(core) in linalg.KERNELS:
+        return linalg.KERNELS[type(core)](core, site)
+    return KERNELS[type(op)](op, site) if type(op) in KERNELS else None
 
 
-@kernel.register(DimShuffle)
+def _register(*classes: type) -> Callable:
+    def add(function: Callable) -> Callable:
+        KERNELS.update(dict.fromkeys(classes, function))
+        return function
+
+    return add
+
+
+def _reshaped(core: tuple[int, ...], site: Site) -> Kernel:
+    ndim = len(site.shapes[0])
+    return Kernel(lambda x: x.reshape(core + x.shape[ndim:]), moves=True, cost=0, calls=0.5)
+
+
+@_register(DimShuffle)
 def _dimshuffle(op: Any, site: Site) -> Kernel:
     (shape,) = site.shapes
-    order = [*op.shuffle, *op.drop, *range(len(shape), len(shape) + site.batch_ndim)]
     core = tuple(1 if axis == "x" else shape[axis] for axis in op.new_order)
-    return Kernel(lambda x: x.transpose(order).reshape(core + x.shape[len(shape) :]), moves=True)
-
-
-@kernel.register(CAReduce)
-def _reduce(op: Any, site: Site) -> Kernel | None:
-    (shape,) = site.shapes
-    axes = tuple(range(len(shape)) if op.axis is None else op.axis)
-    if all(shape[axis] == 1 for axis in axes):
-        return Kernel(lambda x: x.squeeze(axes), moves=True)
-    ufunc = array_function(op.scalar_op)
-    if not isinstance(ufunc, np.ufunc):
-        return None
-    logical: dict[Any, Any] = {np.bitwise_and: np.logical_and, np.bitwise_or: np.logical_or}
-    return Kernel(partial(logical.get(ufunc, ufunc).reduce, axis=axes), index=axes)
-
-
-@kernel.register(CumOp)
-def _cumulate(op: Any, site: Site) -> Kernel:
-    return Kernel(partial(np.cumsum if op.mode == "add" else np.cumprod, axis=op.axis))
-
-
-@kernel.register(subtensor.Subtensor)
-@kernel.register(subtensor.AdvancedSubtensor)
-def _take(op: Any, site: Site) -> Kernel | None:
-    index = _index(op, site.constants[1:])
-    return None if index is None else Kernel(lambda x: x[index], moves=True)
-
-
-@kernel.register(subtensor.IncSubtensor)
-@kernel.register(subtensor.AdvancedIncSubtensor)
-def _scatter(op: Any, site: Site) -> Kernel | None:
-    index = _index(op, site.constants[2:])
-    if index is None:
-        return None
-    shape = site.shapes[0]
-    places = np.arange(np.prod(shape, dtype=int)).reshape(shape)[index]
-    repeats = np.bincount(places.ravel()).max(initial=0) > 1
-
-    def apply(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        result = np.empty(shape + _batch_shape([x, y], site.batch_ndim), np.result_type(x, y))
-        result[...] = x
-        if op.set_instead_of_inc:
-            result[index] = y
-        elif repeats:
-            np.add.at(result, index, y)
-        else:
-            result[index] += y
-        return result
-
-    return Kernel(apply, 2, index=index)
-
-
-def broadcast_kernel(core: Sequence[int], batch_ndim: int) -> Kernel:
-    """Return the kernel that broadcasts a variable to a shape."""
+    if list(op.shuffle) == sorted(op.shuffle):
+        return _reshaped(core, site)
+    order = [*op.shuffle, *op.drop, *range(len(shape), len(shape) + site.batch_ndim)]
     return Kernel(
-        lambda x: np.broadcast_to(x, (*core, *x.shape[x.ndim - batch_ndim :])), moves=True
+        lambda x: x.transpose(order).reshape(core + x.shape[len(shape) :]), moves=True, cost=0
     )
 
 
-@kernel.register(basic.Alloc)
-def _alloc(op: Any, site: Site) -> Kernel:
-    return broadcast_kernel([int(size) for size in site.constants[1:]], site.batch_ndim)
+@_register(Reshape)
+def _reshape(op: Any, site: Site) -> Kernel | None:
+    if site.varies[1]:
+        return None
+    return _reshaped(np.broadcast_to(0, site.shapes[0]).reshape(site.constants[1]).shape, site)
 
 
-@kernel.register(Reshape)
-def _reshape(op: Any, site: Site) -> Kernel:
-    core, ndim = tuple(site.constants[1]), len(site.shapes[0])
-    return Kernel(lambda x: x.reshape(core + x.shape[ndim:]), moves=True)
+@_register(JoinDims)
+def _join_dims(op: Any, site: Site) -> Kernel:
+    shape, start, stop = site.shapes[0], op.start_axis, op.start_axis + op.n_axes
+    return _reshaped((*shape[:start], math.prod(shape[start:stop]), *shape[stop:]), site)
 
 
-@kernel.register(basic.Join)
+@_register(SplitDims)
+def _split_dims(op: Any, site: Site) -> Kernel | None:
+    if any(site.varies[1:]):
+        return None
+    shape, sizes = site.shapes[0], np.ravel(site.constants[1:]).tolist()
+    return _reshaped((*shape[: op.axis], *sizes, *shape[op.axis + 1 :]), site)
+
+
+@_register(CAReduce, ptm.Sum, ptm.Prod, ptm.Max, ptm.Min, ptm.All, ptm.Any)
+def _reduce(op: Any, site: Site) -> Kernel | None:
+    (shape,) = site.shapes
+    axes = tuple(range(len(shape)) if op.axis is None else sorted(op.axis))
+    core = tuple(size for axis, size in enumerate(shape) if axis not in axes)
+    length = math.prod(shape[axis] for axis in axes)
+    if length == 1:
+        return _reshaped(core, site)
+    logical: dict[type, Any] = {ptm.All: np.logical_and, ptm.Any: np.logical_or}
+    ufunc = logical.get(type(op)) or array_function(op.scalar_op)
+    if not isinstance(ufunc, np.ufunc):
+        return None
+    general = partial(ufunc.reduce, axis=axes)
+    adjacent = axes[-1] - axes[0] < len(axes)
+    if ufunc is not np.add or not (site.varies[0] and adjacent and length > 8):
+        return Kernel(general, index=axes, calls=2)
+    ones, before = np.ones(length), math.prod(shape[: axes[0]])
+
+    def total(x: np.ndarray) -> np.ndarray:
+        # NumPy's inner loop would be only as long as the batch.
+        if x.dtype != float or not x.flags.c_contiguous or not x.size:
+            return general(x)
+        return (ones @ x.reshape(before, length, -1)).reshape(core + x.shape[len(shape) :])
+
+    return Kernel(total, index=axes, passes=0.5, calls=2)
+
+
+@_register(ptm.Argmax)
+def _argmax(op: Any, site: Site) -> Kernel:
+    axes = tuple(range(len(site.shapes[0])) if op.axis is None else op.axis)
+
+    def apply(x: np.ndarray) -> np.ndarray:
+        x = np.moveaxis(x, axes, range(len(axes)))
+        return x.reshape(-1, *x.shape[len(axes) :]).argmax(axis=0)
+
+    return Kernel(apply, passes=3, calls=5)
+
+
+@_register(extra_ops.CumOp)
+def _cumulate(op: Any, site: Site) -> Kernel:
+    return Kernel(partial(np.cumsum if op.mode == "add" else np.cumprod, axis=op.axis), passes=3)
+
+
+@_register(extra_ops.Repeat)
+def _repeat(op: Any, site: Site) -> Kernel | None:
+    if site.varies[1]:
+        return None
+    return Kernel(partial(np.repeat, repeats=site.constants[1], axis=op.axis), moves=True)
+
+
+@_register(SortOp, ArgSortOp)
+def _sort(op: Any, site: Site) -> Kernel | None:
+    if any(site.varies[1:]):
+        return None
+    axis = int(site.constants[1] if len(site.shapes) > 1 else op.axis) % len(site.shapes[0])
+    function = np.sort if type(op) is SortOp else np.argsort
+    return Kernel(partial(function, axis=axis, kind=op.kind), passes=20, calls=2)
+
+
+@_register(extra_ops.SearchsortedOp)
+def _search(op: Any, site: Site) -> Kernel | None:
+    if len(site.shapes) > 2:
+        return None
+    if not site.varies[0]:
+        return Kernel(lambda knots, x: np.searchsorted(knots.ravel(), x, op.side), 2, passes=20)
+    before = np.less if op.side == "left" else np.less_equal
+    axes = tuple(range(1, 1 + len(site.shapes[1])))
+    size = site.shapes[0][0] * math.prod(site.shapes[1])
+    return Kernel(
+        lambda knots, x: before(np.expand_dims(knots, axes), x).sum(axis=0),
+        2,
+        cost=size,
+        width=size,
+    )
+
+
+@_register(basic.Join)
 def _join(op: Any, site: Site) -> Kernel:
     def apply(*arrays: np.ndarray) -> np.ndarray:
-        batch = _batch_shape(arrays, site.batch_ndim)
-        full = [np.broadcast_to(a, s + batch) for a, s in zip(arrays, site.shapes, strict=True)]
+        batch = batch_shape(arrays, site.batch_ndim)
+        full = [expanded(a, s + batch) for a, s in zip(arrays, site.shapes, strict=True)]
         return np.concatenate(full, axis=op.axis)
 
-    return Kernel(apply, len(site.shapes), moves=True)
+    return Kernel(apply, len(site.shapes), moves=True, calls=2 + len(site.shapes))
 
 
-@kernel.register(basic.Split)
-def _split(op: Any, site: Site) -> Kernel:
-    cuts = np.cumsum(site.constants[-1])[:-1]
-    return Kernel(lambda x: np.split(x, cuts, axis=op.axis))
-
-
-@kernel.register(basic.MakeVector)
-def _stack(op: Any, site: Site) -> Kernel | None:
-    if not site.shapes:
+@_register(basic.Split)
+def _split(op: Any, site: Site) -> Kernel | None:
+    if site.varies[-1]:
         return None
-    return Kernel(lambda *x: np.stack(np.broadcast_arrays(*x)), len(site.shapes), moves=True)
+    stops = np.cumsum(site.constants[-1]).tolist()
+    parts = [
+        (slice(None),) * op.axis + (slice(a, b),) for a, b in zip([0, *stops], stops, strict=False)
+    ]
+    return Kernel(lambda x: [x[part] for part in parts], cost=0)
 
 
-@kernel.register(basic.ExtractDiag)
+@_register(basic.MakeVector)
+def _stack(op: Any, site: Site) -> Kernel | None:
+    def apply(*arrays: np.ndarray) -> np.ndarray:
+        batch = batch_shape(arrays, site.batch_ndim)
+        return np.array([expanded(array, batch) for array in arrays])
+
+    return Kernel(apply, len(site.shapes), moves=True, calls=3) if site.shapes else None
+
+
+@_register(basic.ExtractDiag)
 def _diagonal(op: Any, site: Site) -> Kernel:
     last = len(site.shapes[0]) - 2
     return Kernel(
-        lambda x: np.moveaxis(x.diagonal(op.offset, op.axis1, op.axis2), -1, last), moves=True
+        lambda x: np.moveaxis(x.diagonal(op.offset, op.axis1, op.axis2), -1, last),
+        moves=True,
+        calls=3,
     )
 
 
-def _performer(node: Any, compiled: bool) -> Callable:
-    """Run a node on plain values. Loops inside an op (Scan, series) repay Numba's compile time."""
-    op = node.op
-    if isinstance(op, HasInnerGraph) or isinstance(
-        getattr(op, "scalar_op", None), ScalarInnerGraphOp
-    ):
-        inputs = [variable.type() for variable in node.inputs]
-        outputs = op.make_node(*inputs).outputs
-        mode = "NUMBA" if compiled else Mode(linker="py", optimizer=None)
-        return pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")
+@_register(*SPARSE_PRODUCTS)
+def _sparse_product(op: Any, site: Site) -> Kernel | None:
+    left, right = site.constants
+    if sparse.issparse(left) == sparse.issparse(right):
+        return None
+    matrix, axis = (left, 0) if sparse.issparse(left) else (right.T, len(site.shapes[0]) - 1)
+    dense = int(sparse.issparse(left))
 
-    def perform(*values: Any) -> list:
-        storage = [[None] for _ in node.outputs]
-        op.perform(node, list(values), storage)
-        return [cell[0] for cell in storage]
+    def apply(*arrays: Any) -> np.ndarray:
+        x = arrays[dense].swapaxes(0, axis)
+        return (matrix @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:]).swapaxes(0, axis)
 
-    return perform
-
-
-def pointwise_kernel(node: Any, site: Site) -> Callable:
-    """Return a function of a node's varying inputs that runs it one batch member at a time."""
-    varying = [i for i, constant in enumerate(site.constants) if constant is None]
-    perform = _performer(node, compiled=bool(varying))
-
-    def apply(*arrays: np.ndarray) -> list:
-        values = list(site.constants)
-        if not arrays:
-            return perform(*values)
-        batch = _batch_shape(arrays, site.batch_ndim)
-        full = [
-            np.broadcast_to(array, site.shapes[i] + batch)
-            for i, array in zip(varying, arrays, strict=True)
-        ]
-        results = []
-        with _FOREIGN_OP:
-            for at in np.ndindex(batch):
-                for i, array in zip(varying, full, strict=True):
-                    values[i] = np.array(array[..., *at], dtype=node.inputs[i].type.dtype)
-                results.append([np.array(result) for result in perform(*values)])
-        return [
-            np.stack(output, axis=-1).reshape(output[0].shape + batch)
-            for output in zip(*results, strict=True)
-        ]
-
-    return apply
+    columns = math.prod(site.shapes[dense]) // max(1, matrix.shape[1])
+    return Kernel(apply, 2, cost=(matrix.nnz + matrix.shape[0]) * columns, calls=6)

@@ -4,10 +4,9 @@ The run fixes every shape, so shape arithmetic and everything that depends on da
 constants. This takes milliseconds where compiling takes seconds.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
-from operator import itemgetter, methodcaller
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,63 +14,63 @@ import pytensor.scalar as ps
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
-from pytensor.compile.ops import TypeCastingOp
+from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
 from pytensor.graph import Constant
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import ScalarFromTensor, TensorFromScalar
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import Alloc, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
-from scipy import sparse
 
-from pymc_laplace.backend import kernels
+from pymc_laplace.backend import fallback, kernels, loops, random
 from pymc_laplace.backend.elementwise import array_function
-from pymc_laplace.backend.kernels import Kernel, Site
+from pymc_laplace.backend.slots import Kernel, Site, Slot, batch_shape, constant, working_dtype
+from pymc_laplace.backend.tape import Tape, number
+from pymc_laplace.compat import IfElse
 
-_TRANSPARENT = (CheckAndRaise, ScalarFromTensor, SpecifyShape, TensorFromScalar, TypeCastingOp)
+__all__ = ["Slot", "Tracer", "evaluate"]
 
-
-@dataclass(eq=False)
-class Slot:
-    """One value of a trace: a constant, an input, or the result of a call."""
-
-    value: Any  # has batch axes if it varies
-    shape: tuple[int, ...]
-    varies: bool
-    kernel: Kernel | None = None
-    arguments: Sequence["Slot"] = ()
-    op: Any = None
+_TRANSPARENT = (DeepCopyOp, ScalarFromTensor, SpecifyShape, TensorFromScalar, TypeCastingOp)
 
 
-def constant(value: Any) -> Slot:
-    """Wrap a value that is the same at every point."""
-    if isinstance(value, np.generic | int | float):
-        value = np.asarray(value)
-    return Slot(value, getattr(value, "shape", ()), varies=False)
+class Tracer(Tape):
+    """Records the calls that compute variables from the given inputs and data.
 
-
-def batched(slot: Slot, batch_ndim: int) -> Any:
-    """Return a slot's value with batch axes, of length one for a constant."""
-    return slot.value if slot.varies else slot.value[(...,) + (None,) * batch_ndim]
-
-
-class Tracer:
-    """Records the calls that compute variables from the given inputs and data."""
+    Random variables are drawn afresh for every batch member, from the generators in `data`.
+    """
 
     def __init__(
         self, examples: Mapping[Any, np.ndarray], data: Mapping[Any, Any], batch_ndim: int
     ) -> None:
-        self.batch_ndim = batch_ndim
-        self.calls: list[Slot] = []
+        super().__init__(batch_ndim)
+        self.inputs = [Slot(v, v.shape[: v.ndim - batch_ndim], True) for v in examples.values()]
         self.slots = {variable: constant(value) for variable, value in data.items()}
-        for variable, value in examples.items():
-            self.slots[variable] = Slot(value, value.shape[: value.ndim - batch_ndim], True)
-        self._seen: dict[tuple, Any] = {}
+        self.slots.update(zip(examples, self.inputs, strict=True))
+
+    @cached_property
+    def members(self) -> Slot:
+        """A scalar that has the whole batch's axes, for calls whose arguments may not."""
+        ndim = self.batch_ndim
+        if not self.inputs:
+            return constant(False)
+        return self.call(
+            Kernel(lambda *x: np.zeros(batch_shape(x, ndim), bool), cost=0), self.inputs
+        )
 
     def trace(self, outputs: Sequence[Any], slots: dict | None = None) -> list[Slot]:
         """Record whatever the outputs need that is not yet recorded."""
-        known = self.slots if slots is None else slots
+        results = self._walk(outputs, self.slots if slots is None else slots)
+        for slot in results:
+            if slot.error:
+                raise slot.error
+        return [
+            fallback.stack(self, slot, variable) if slot.ragged else slot
+            for slot, variable in zip(results, outputs, strict=True)
+        ]
 
+    def _walk(self, outputs: Sequence[Any], known: dict) -> list[Slot]:
         def slot_of(variable: Any) -> Slot:
             if variable not in known:
                 known[variable] = self._leaf(variable)
@@ -82,115 +81,121 @@ class Tracer:
                 arguments = [slot_of(variable) for variable in node.inputs]
                 key = (node.op, *arguments)
                 if key not in self._seen:
-                    self._seen[key] = self._lower(node, arguments)
+                    try:
+                        self._seen[key] = self._lower(node, arguments)
+                    except Exception as error:  # it may be in a branch that is never taken
+                        self._seen[key] = [Slot(None, (), False, error=error)] * node.nout
                 for variable, slot in zip(node.outputs, self._seen[key], strict=True):
                     known.setdefault(variable, slot)
         return [slot_of(variable) for variable in outputs]
 
     def _leaf(self, variable: Any) -> Slot:
         if isinstance(variable, SharedVariable):
-            return constant(variable.get_value(borrow=True))
-        if not isinstance(variable, Constant):
-            raise ValueError(f"The model's graph needs a value for '{variable}'.")
-        return constant(variable.data)
+            value = variable.get_value(borrow=True)
+        elif isinstance(variable, Constant):
+            value = variable.data
+        else:
+            error = ValueError(f"The model's graph needs a value for '{variable}'.")
+            return Slot(None, (), False, error=error)
+        slot = constant(deepcopy(value) if isinstance(value, np.random.Generator) else value)
+        if not isinstance(slot.value, np.ndarray) or slot.size > 4:
+            return slot
+        # Equal constants share a slot, so that equal calls do.
+        return self._seen.setdefault((slot.shape, slot.value.dtype, slot.value.tobytes()), slot)
 
     def _lower(self, node: Any, arguments: list[Slot]) -> list[Slot]:
         op = node.op
-        if isinstance(op, Shape | Shape_i):
-            shape = np.array(arguments[0].shape, dtype="int64")
+        if isinstance(op, Shape | Shape_i) and (shape := _shape(node, arguments[0])) is not None:
             return [constant(shape[op.i] if isinstance(op, Shape_i) else shape)]
-        if isinstance(op, CheckParameterValue):
-            value, otherwise = arguments[0], constant(-np.inf)
-            for condition in arguments[1:]:
-                value = self._select(condition, value, otherwise)
-            return [value]
+        if isinstance(op, IfElse) and not (arguments[0].varies or arguments[0].error):
+            return arguments[1 : 1 + node.nout] if arguments[0].value else arguments[-node.nout :]
+        if isinstance(op, OpFromGraph):
+            return self._walk(op.inner_outputs, dict(zip(op.inner_inputs, arguments, strict=True)))
+        if failed := next((slot for slot in arguments if slot.error), None):
+            return [failed] * node.nout
         if isinstance(op, _TRANSPARENT):
             return arguments[:1]
-        if isinstance(op, OpFromGraph):
-            return self.trace(op.inner_outputs, dict(zip(op.inner_inputs, arguments, strict=True)))
-        if isinstance(op, Elemwise) and (slot := self._elementwise(node, arguments)):
-            return [slot]
-        if isinstance(op, kernels.SPARSE_PRODUCTS) and sparse.issparse(arguments[0].value):
-            return [self._sparse_product(arguments[0].value, arguments[1])]
+        results = None if any(s.ragged for s in arguments) else self._batched(node, arguments)
+        return results or fallback.lower(self, node, arguments)
 
+    def _batched(self, node: Any, arguments: list[Slot]) -> list[Slot] | None:
+        """Lower a node to calls on whole batches, if there is a way."""
+        op = node.op
+        if isinstance(op, Elemwise | ps.ScalarOp):
+            return self._elementwise(node, arguments)
+        if isinstance(op, CheckAndRaise):
+            return self._check(op, *arguments)
+        if isinstance(op, IfElse):
+            pairs = list(zip(arguments[1 : 1 + node.nout], arguments[-node.nout :], strict=True))
+            alike = all(a.shape == b.shape for a, b in pairs)
+            return [self.select(arguments[0], a, b) for a, b in pairs] if alike else None
+        if isinstance(op, Alloc) and not any(slot.varies for slot in arguments[1:]):
+            return [self.broadcast(arguments[0], tuple(int(s.value) for s in arguments[1:]))]
+        if isinstance(op, Scan):
+            return loops.lower_scan(self, node, arguments)
+        if isinstance(op, RandomVariable):
+            return random.lower(self, node, arguments)
+
+        varies = [slot.varies for slot in arguments]
         constants = [None if slot.varies else slot.value for slot in arguments]
-        site = Site([slot.shape for slot in arguments], constants, self.batch_ndim)
+        dtypes = [getattr(variable.type, "dtype", "") for variable in node.inputs]
+        site = Site([slot.shape for slot in arguments], constants, varies, dtypes, self.batch_ndim)
         kernel = kernels.kernel(op, site)
-        if kernel:
-            arguments = arguments[: kernel.operands]
-        else:
-            run = kernels.pointwise_kernel(node, site)
-            arguments = [slot for slot in arguments if slot.varies]
-            if not arguments:
-                return [constant(value) for value in run()]
-            kernel = Kernel(run)
-        result = self._call(kernel, arguments, op)
-        if not isinstance(result.value, list):
-            return [result]
-        if not result.varies:
-            return [constant(part) for part in result.value]
-        return [self._call(Kernel(itemgetter(i)), [result]) for i in range(len(node.outputs))]
+        if kernel is None:
+            return None
+        operands = [
+            self.cast(slot, "float64") if _is_single(slot) and any(varies) else slot
+            for slot in arguments[: kernel.operands]
+        ]
+        results = self.parts(self.call(kernel, operands, op))
+        return [self.cast(s, v.type.dtype) for s, v in zip(results, node.outputs, strict=True)]
 
-    def _call(self, kernel: Kernel, arguments: Sequence[Slot], op: Any = None) -> Slot:
-        value = kernel.function(*(batched(slot, self.batch_ndim) for slot in arguments))
-        if not any(slot.varies for slot in arguments):
-            core = (...,) + (0,) * self.batch_ndim
-            return constant([v[core] for v in value] if isinstance(value, list) else value[core])
-        shape = () if isinstance(value, list) else value.shape[: value.ndim - self.batch_ndim]
-        self.calls.append(Slot(value, shape, True, kernel, arguments, op))
-        return self.calls[-1]
+    def _check(self, op: Any, value: Slot, *conditions: Slot) -> list[Slot] | None:
+        """Give -inf for an invalid parameter, and NaN where an assertion fails at some points."""
+        rejects = isinstance(op, CheckParameterValue) and op.can_be_replaced_by_ninf
+        for condition in conditions:
+            if number(condition):
+                continue
+            if not (rejects or condition.varies):
+                raise op.exc_type(op.msg)
+            if value.value.dtype.kind != "f" and not rejects:
+                return None
+            value = self.select(condition, value, constant(-np.inf if rejects else np.nan))
+        return [value]
 
-    def _map(self, function: Callable, *arguments: Slot) -> Slot:
-        """Apply an elementwise function; the function stands as the call's op."""
-        key = (function, *arguments)
-        if key not in self._seen:
-            self._seen[key] = self._call(Kernel(function), arguments, op=Elemwise)
-        return self._seen[key]
-
-    def _broadcast(self, slot: Slot, *shapes: tuple[int, ...]) -> Slot:
-        shape = np.broadcast_shapes(slot.shape, *shapes)
-        if shape == slot.shape:
-            return slot
-        return self._call(kernels.broadcast_kernel(shape, self.batch_ndim), [slot])
-
-    def _cast(self, slot: Slot, dtype: str) -> Slot:
-        # Double precision throughout, whatever the graph was built in.
-        dtype = "float64" if dtype.startswith("float") else dtype
-        return slot if slot.value.dtype == dtype else self._map(methodcaller("astype", dtype), slot)
-
-    def _select(self, condition: Slot, yes: Slot, no: Slot) -> Slot:
-        if not condition.varies and (condition.value.all() or not condition.value.any()):
-            chosen = yes if condition.value.all() else no
-            return self._broadcast(chosen, condition.shape, yes.shape, no.shape)
-        return self._map(np.where, condition, yes, no)
-
-    def _elementwise(self, node: Any, arguments: list[Slot]) -> Slot | None:
-        scalar_op, dtype = node.op.scalar_op, node.outputs[0].type.dtype
-        if isinstance(scalar_op, ps.Second):
-            return self._broadcast(arguments[1], arguments[0].shape)
-        if isinstance(scalar_op, ps.Cast | ps.Identity):
-            return self._cast(arguments[0], dtype)
-        if isinstance(scalar_op, ps.Switch):
-            return self._select(arguments[0], *(self._cast(slot, dtype) for slot in arguments[1:]))
-        function = array_function(scalar_op)
-        if function is None:
+    def _elementwise(self, node: Any, arguments: list[Slot]) -> list[Slot] | None:
+        op, dtype = getattr(node.op, "scalar_op", node.op), node.outputs[0].type.dtype
+        shapes = [slot.shape for slot in arguments]
+        if isinstance(op, ps.Composite):
+            results = self._walk(op.outputs, dict(zip(op.inputs, arguments, strict=True)))
+            return [slot if slot.error else self.broadcast(slot, *shapes) for slot in results]
+        if isinstance(op, ps.Second):
+            return [self.broadcast(arguments[1], *shapes)]
+        if isinstance(op, ps.Cast | ps.Identity):
+            return [self.cast(arguments[0], dtype)]
+        if isinstance(op, ps.Switch):
+            return [self.select(arguments[0], *(self.cast(slot, dtype) for slot in arguments[1:]))]
+        function = array_function(op)
+        if function is None or any(v.type.dtype.startswith("complex") for v in node.inputs):
             return None
         if dtype != "bool":
-            arguments = [self._cast(slot, dtype) for slot in arguments]
-        if not isinstance(scalar_op, ps.Add | ps.Mul):
-            return self._map(function, *arguments)
-        # Constants first, so that they fold; gradient graphs are full of neutral ones.
-        neutral = int(isinstance(scalar_op, ps.Mul))
-        terms = [s for s in arguments if s.varies or not (s.value == neutral).all()]
-        terms = sorted(terms or arguments[:1], key=lambda s: np.size(s.value) if s.varies else 0)
-        result = reduce(lambda a, b: self._map(function, a, b), terms)
-        return self._broadcast(result, *(slot.shape for slot in arguments))
+            arguments = [self.cast(slot, dtype) for slot in arguments]
+        if isinstance(op, ps.Add | ps.Mul) or getattr(function, "nin", len(shapes)) != len(shapes):
+            return [self.cast(self.combine(function, arguments), dtype)]
+        return [self.cast(self.map(function, *arguments), dtype)]
 
-    def _sparse_product(self, matrix: Any, dense: Slot) -> Slot:
-        def product(x: np.ndarray) -> np.ndarray:
-            return (matrix @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
 
-        return self._call(Kernel(product), [dense])
+def _is_single(slot: Slot) -> bool:
+    return isinstance(slot.value, np.ndarray) and slot.value.dtype != working_dtype(
+        slot.value.dtype.name
+    )
+
+
+def _shape(node: Any, slot: Slot) -> np.ndarray | None:
+    shape = (
+        getattr(node.inputs[0].type, "shape", (None,)) if slot.error or slot.ragged else slot.shape
+    )
+    return None if None in shape else np.array(shape, dtype="int64")
 
 
 def evaluate(outputs: Sequence[Any], data: Mapping[Any, Any]) -> list[Any]:

@@ -20,7 +20,7 @@ from pymc_laplace.graph.rewrites import freeze, rebuild, stabilise
 from pymc_laplace.graph.start import as_tensors, check_model, starting_values
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     """A free variable's place in the flat vector."""
 

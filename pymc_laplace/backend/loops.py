@@ -1,0 +1,225 @@
+"""Run a `Scan` once for the whole batch.
+
+The step is traced with time as one more batch axis. Only the calls that both depend on the state
+and feed it run step by step. The rest run before or after the loop, on all steps at once.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice, repeat
+from typing import Any
+
+import numpy as np
+
+from pymc_laplace.backend.schedule import Schedule, needed_calls
+from pymc_laplace.backend.slots import CALL_COST, Kernel, Slot, constant, expanded, working_dtype
+from pymc_laplace.backend.tape import Tape
+
+
+@dataclass
+class _State:
+    """A recurrent output. Step t reads its buffer at t + each of `reads`, and then writes it."""
+
+    reads: list[int]
+    writes: list[int]
+    inputs: list[Slot]
+    outputs: list[Slot]
+    dtype: str
+    #: It is a running sum of this, which nothing in the step reads.
+    increment: Slot | None = None
+
+
+def lower_scan(tracer: Any, node: Any, arguments: list[Slot]) -> list[Slot] | None:
+    """Record a Scan of fixed length; return None for any other."""
+    op, info, rest = node.op, node.op.info, iter(arguments)
+    counts = 1, info.n_seqs, len(info.tap_array), info.n_untraced_sit_sot, info.n_nit_sot
+    (length,), sequences, buffers, carried, lengths = (list(islice(rest, n)) for n in counts)
+    fixed = list(rest)
+    if info.as_while or any(slot.varies for slot in [length, *lengths]):
+        return None
+    steps = int(length.value)
+    taps = list(zip(buffers, info.tap_array, strict=True))
+    plain = (
+        all(isinstance(slot.value, np.random.Generator) for slot in carried)
+        and all(slot.shape[0] >= steps for slot in sequences)
+        and all(slot.value == steps for slot in lengths)
+        and all(slot.shape[0] == steps - min(lags) for slot, lags in taps[info.n_mit_mot :])
+        and all(s.shape[0] >= steps + max(t) - min(0, *t) for s, t in taps[: info.n_mit_mot])
+    )
+    if steps < 1 or not plain:
+        return None
+
+    varying = [slot for slot in [*sequences, *buffers, *fixed] if slot.varies]
+    members = tracer.members if carried else _members(tracer, varying)
+    operands = [members, *sequences, *buffers, *(slot for slot in fixed if slot.varies)]
+    step = type(tracer)({}, {}, tracer.batch_ndim + 1)
+    batch = members.value.shape if members.varies else (1,) * tracer.batch_ndim
+
+    def example(shape: tuple[int, ...], times: int, batch: tuple[int, ...], dtype: Any) -> Slot:
+        return Slot(np.ones((*shape, min(times, steps), *batch), dtype), shape, True)
+
+    def like(slot: Slot, shape: tuple[int, ...], times: int) -> Slot:
+        own = slot.value.shape[len(slot.shape) :] or (1,) * tracer.batch_ndim
+        return example(shape, times, own, working_dtype(slot.value.dtype.name))
+
+    step.members = example((), 2, batch, bool)
+    timed = [like(slot, slot.shape[1:], 2) for slot in sequences]
+    shared = [like(slot, slot.shape, 1) if slot.varies else slot for slot in fixed]
+    states = []
+    for i, (slot, lags) in enumerate(taps):
+        first, dtype = min(0, *lags), working_dtype(slot.value.dtype.name)
+        writes = info.mit_mot_out_slices[i] if i < info.n_mit_mot else [0]
+        inputs = [example(slot.shape[1:], 2, batch, dtype) for _ in lags]
+        states.append(
+            _State([t - first for t in lags], [t - first for t in writes], inputs, [], dtype)
+        )
+    inputs = [*timed, *(slot for state in states for slot in state.inputs), *carried, *shared]
+    results = iter(step.trace(op.inner_outputs, dict(zip(op.inner_inputs, inputs, strict=True))))
+    for state in states:
+        state.outputs = [_filled(step, slot, state) for slot in islice(results, len(state.writes))]
+    mapped = list(islice(results, info.n_nit_sot))
+
+    given = [step.members, *timed, *(slot for slot in shared if slot.varies)]
+    loop = _Loop(step, given, len(timed), states, mapped, steps)
+    kernel = Kernel(
+        loop,
+        cost=steps * (sum(s.cost for s in loop.schedules) + 3 * sum(s.size for s in loop.recorded)),
+        calls=steps * (loop.body.overhead / CALL_COST + 1 + len(states) + len(loop.recorded) / 2),
+        width=steps * max(s.width for s in loop.schedules) + max([0, *(s.size for s in buffers)]),
+        masked=partial(loop, masked=True) if any(s.can_mask for s in loop.schedules) else None,
+    )
+    return tracer.parts(tracer.call(kernel, operands, op)) + [constant(s.value) for s in carried]
+
+
+def _members(tracer: Any, varying: Sequence[Slot]) -> Slot:
+    """Return a scalar with the batch axes that the slots have between them."""
+    scope = type(tracer)({}, {}, tracer.batch_ndim)
+    scope.inputs, scope.calls = list(varying), tracer.calls
+    return scope.members
+
+
+def _filled(step: Any, slot: Slot, state: _State) -> Slot:
+    """Give a new state the type, shape and batch of the old one."""
+    slot, old = step.cast(slot, state.dtype), state.inputs[0]
+    if slot.varies and slot.value.shape == old.value.shape:
+        return slot
+    fill = Kernel(lambda x, like: np.broadcast_to(x, old.shape + like.shape), cost=0, calls=3)
+    return step.call(fill, [slot, step.members])
+
+
+class _Loop:
+    """The kernel of a Scan: a function of its sequences, buffers and other varying inputs."""
+
+    def __init__(
+        self,
+        step: Tape,
+        given: list[Slot],
+        sequences: int,
+        states: list[_State],
+        mapped: list[Slot],
+        steps: int,
+    ) -> None:
+        self._steps, self._sequences, self._ndim = steps, sequences, step.batch_ndim
+        calls = needed_calls(step.calls, mapped + [s for state in states for s in state.outputs])
+        _find_running_sums(states, calls, mapped)
+        looped = [state for state in states if state.increment is None]
+        reads = [slot for state in looped for slot in state.inputs]
+        writes = [slot for state in looped for slot in state.outputs]
+        stateful = set(reads)
+        for call in calls:
+            if not stateful.isdisjoint(call.arguments):
+                stateful.add(call)
+        body = [call for call in needed_calls(calls, writes) if call in stateful]
+        inside = {*reads, *body}
+        # A list of arrays cannot be cut into steps, so the call that makes one runs with its users.
+        late = mapped + [state.increment for state in states if state.increment]
+        after = [call for call in needed_calls(calls, late, inside) if call in stateful]
+
+        def used(users: list[Slot], results: list[Slot]) -> list[Slot]:
+            slots = [*(slot for call in users for slot in call.arguments), *results]
+            return [slot for slot in dict.fromkeys(slots) if slot.varies]
+
+        fed = [slot for slot in used(body, writes) if slot not in inside]
+        kept = [slot for slot in used(after, late) if slot not in stateful]
+        self.recorded = [slot for slot in used(after, late) if slot in inside]
+        self._fed = len(fed)
+        self._before = Schedule(given, fed + kept, calls, self._ndim)
+        self.body = Schedule(fed + reads, writes + self.recorded, calls, self._ndim)
+        self._after = Schedule(kept + self.recorded, late, calls, self._ndim)
+        self.schedules = [self._before, self.body, self._after]
+        self._states = [(s.reads, s.writes, s.dtype, s.increment is None) for s in states]
+        self._mapped = len(mapped)
+
+    def _time_first(self, array: np.ndarray) -> np.ndarray:
+        return np.moveaxis(expanded(array, self._all_steps(array)), -self._ndim, 0)
+
+    def _all_steps(self, array: np.ndarray) -> tuple[int, ...]:
+        at = array.ndim - self._ndim
+        return (*array.shape[:at], self._steps, *array.shape[at + 1 :])
+
+    def _by_step(self, array: np.ndarray) -> Any:
+        if array.shape[-self._ndim] == 1:
+            return repeat(array)
+        return np.expand_dims(np.ascontiguousarray(self._time_first(array)), -self._ndim)
+
+    def __call__(self, members: np.ndarray, *arrays: np.ndarray, masked: bool = False) -> list:
+        time, steps, rest = -self._ndim, self._steps, iter(arrays)
+        timed = [
+            np.moveaxis(a[:steps], 0, time).astype(working_dtype(a.dtype.name), copy=False)
+            for a in islice(rest, self._sequences)
+        ]
+        buffers = [
+            expanded(a, a.shape[: time + 1] + members.shape).astype(state[2], copy=False)
+            for state, a in zip(self._states, rest, strict=False)
+        ]
+        clock = np.broadcast_to(members, (steps, *members.shape))
+        early = self._before([clock, *timed, *(np.expand_dims(a, time) for a in rest)], masked)
+
+        histories, reads, writes = {}, [], []
+        for i, (lags, leads, _, looped) in enumerate(self._states):
+            if looped:
+                histories[i] = history = list(np.expand_dims(buffers[i], time))
+                reads += [(history, lag) for lag in lags]
+                writes += [(history, lead) for lead in leads]
+        records: list[list] = [[None] * steps for _ in self.recorded]
+        writes += [(record, 0) for record in records]
+        body, feeds = self.body, map(self._by_step, early[: self._fed])
+        for t, *inputs in zip(range(steps if histories else 0), *feeds, strict=False):
+            for history, lag in reads:
+                inputs.append(history[t + lag])
+            for (history, lead), value in zip(writes, body(inputs, masked), strict=True):
+                history[t + lead] = value
+
+        late = self._after(early[self._fed :] + [_joined(r, time) for r in records], masked)
+        increments = map(self._time_first, late[self._mapped :])
+        for i, buffer in enumerate(buffers):
+            if i in histories:
+                buffers[i] = np.array(histories[i]).squeeze(time)
+            else:
+                buffers[i] = total = buffer.copy()
+                total[1:] = next(increments)
+                np.cumsum(total, axis=0, out=total)
+        return buffers + [self._time_first(array) for array in late[: self._mapped]]
+
+
+def _joined(record: list, time: int) -> Any:
+    """Join the values of every step along the time axis."""
+    if isinstance(record[0], list):  # of a call with several outputs
+        return [_joined(list(column), time) for column in zip(*record, strict=True)]
+    return np.moveaxis(np.array(record).squeeze(time), 0, time)
+
+
+def _find_running_sums(states: list[_State], calls: list[Slot], mapped: list[Slot]) -> None:
+    """Mark the states that only add up terms, as the gradient of a parameter does."""
+    results = mapped + [slot for state in states for slot in state.outputs]
+    uses = Counter([*(slot for call in calls for slot in call.arguments), *results])
+    for state in states:
+        if (state.reads, state.writes) != ([0], [1]):
+            continue
+        (old,), (new,) = state.inputs, state.outputs
+        adds = new.kernel is not None and new.kernel.function is np.add
+        if adds and old in new.arguments and uses[old] == uses[new] == 1:
+            (term,) = (slot for slot in new.arguments if slot is not old)
+            state.increment = term if len(term.shape) == len(old.shape) else None

@@ -1,0 +1,179 @@
+"""A record of NumPy calls, which simplifies elementwise arithmetic as it is written."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import itemgetter, methodcaller
+from typing import Any
+
+import numpy as np
+from pytensor.tensor.elemwise import Elemwise
+
+from pymc_laplace.backend import elementwise
+from pymc_laplace.backend.slots import Kernel, Slot, batched, constant, expanded, working_dtype
+
+
+def broadcast_kernel(core: Sequence[int], batch_ndim: int) -> Kernel:
+    """Return the kernel that broadcasts a variable to a shape."""
+
+    def apply(x: np.ndarray) -> np.ndarray:
+        return expanded(x, (*core, *x.shape[x.ndim - batch_ndim :]))
+
+    return Kernel(apply, moves=True, cost=0, calls=3)
+
+
+def number(slot: Slot) -> float | None:
+    """Return the one value that fills a constant, if there is one."""
+    if slot.varies or not slot.size:
+        return None
+    first = slot.value.flat[0]
+    same = slot.size == 1 or (first == slot.value.flat[-1] and (slot.value == first).all())
+    return first.item() if same else None
+
+
+class Tape:
+    """Runs each call on example values, and records it unless its arguments are constant."""
+
+    def __init__(self, batch_ndim: int) -> None:
+        self.batch_ndim = batch_ndim
+        self.calls: list[Slot] = []
+        self._seen: dict[tuple, Any] = {}
+        self._sources: dict[Slot, Slot] = {}
+
+    def call(self, kernel: Kernel, arguments: Sequence[Slot], op: Any = None) -> Slot:
+        """Apply a kernel."""
+        value = kernel.function(*(batched(slot, self.batch_ndim) for slot in arguments))
+        if not any(slot.varies for slot in arguments):
+            core = (...,) + (0,) * self.batch_ndim
+            return constant([v[core] for v in value] if isinstance(value, list) else value[core])
+        shape = () if isinstance(value, list) else value.shape[: value.ndim - self.batch_ndim]
+        self.calls.append(Slot(value, shape, True, kernel, arguments, op))
+        return self.calls[-1]
+
+    def parts(self, result: Slot) -> list[Slot]:
+        """Give each output of a call its own slot."""
+        if not isinstance(result.value, list):
+            return [result]
+        if not result.varies:
+            return [constant(part) for part in result.value]
+        picks = [Kernel(itemgetter(i), cost=0, calls=0.1) for i in range(len(result.value))]
+        return [self.call(pick, [result]) for pick in picks]
+
+    def compact(self, slot: Slot) -> Slot:
+        """Undo any broadcasting, so that repeated elements are computed once."""
+        if slot not in self._sources and not slot.varies and slot.size > 1:
+            if (only := number(slot)) is not None:
+                self._sources[slot] = constant(np.asarray(only, slot.value.dtype))
+            elif 0 in slot.value.strides:
+                firsts = tuple(slice(None if stride else 1) for stride in slot.value.strides)
+                self._sources[slot] = constant(slot.value[firsts])
+            else:
+                self._sources[slot] = slot
+        return self._sources.get(slot, slot)
+
+    def broadcast(self, slot: Slot, *shapes: tuple[int, ...]) -> Slot:
+        """Broadcast a slot against shapes."""
+        if all(shape == slot.shape for shape in shapes):
+            return slot
+        shape = np.broadcast_shapes(slot.shape, *shapes)
+        key = ("broadcast", source := self.compact(slot), shape)
+        if shape != slot.shape and key not in self._seen:
+            self._seen[key] = self.call(broadcast_kernel(shape, self.batch_ndim), [source])
+            self._sources[self._seen[key]] = source
+        return slot if shape == slot.shape else self._seen[key]
+
+    def map(self, function: Callable, *arguments: Slot) -> Slot:
+        """Apply an elementwise function; the class `Elemwise` stands as the call's op."""
+        sources = [self.compact(slot) for slot in arguments]
+        key = (function, *(s if s.varies or s.size != 1 else _signature(s) for s in sources))
+        if key not in self._seen:
+            self._seen[key] = self._simplified(function, *sources) or self.call(
+                elementwise.kernel(function), sources, op=Elemwise
+            )
+        return self.broadcast(self._seen[key], *(slot.shape for slot in arguments))
+
+    def cast(self, slot: Slot, dtype: str) -> Slot:
+        """Convert a slot to the type that a dtype is computed in."""
+        dtype = working_dtype(dtype)
+        if slot.value.dtype == dtype:
+            return slot
+        return self.map(self._seen.setdefault((dtype,), methodcaller("astype", dtype)), slot)
+
+    def select(self, condition: Slot, yes: Slot, no: Slot) -> Slot:
+        """Choose element by element."""
+        decided = number(condition)
+        if decided is None:
+            return self.map(elementwise.where, condition, yes, no)
+        return self.broadcast(yes if decided else no, condition.shape, yes.shape, no.shape)
+
+    def combine(self, function: Callable, arguments: Sequence[Slot]) -> Slot:
+        """Add or multiply, constants first so that they fold, and then the smallest."""
+        terms = sorted(arguments, key=lambda s: self.compact(s).value.size if s.varies else 0)
+        return reduce(lambda a, b: self.map(function, a, b), terms)
+
+    def _made_by(self, slot: Slot, function: Callable) -> bool:
+        return slot.kernel is not None and slot.kernel.function is function
+
+    def _simplified(self, function: Callable, *arguments: Slot) -> Slot | None:
+        """Find a cheaper way to the same floating-point result, up to rounding."""
+        if not any(s.varies for s in arguments) or any(s.value.dtype != float for s in arguments):
+            return None
+        first, last = arguments[0], arguments[-1]
+        if function is np.negative:
+            if self._made_by(first, np.negative):
+                return first.arguments[0]
+            if self._made_by(first, np.multiply) and not first.arguments[0].varies:
+                return self.map(np.multiply, constant(-1.0), first)
+        elif function is np.add:
+            if number(first) == 0:
+                return last
+            for a, b in ((first, last), (last, first)):
+                if self._made_by(b, np.negative):
+                    return self.map(np.subtract, a, b.arguments[0])
+        elif function is np.subtract and number(last) == 0:
+            return first
+        elif function is np.multiply and not first.varies:
+            return self._scaled(first, last)
+        elif function is np.divide and not last.varies:
+            inverse = self.map(np.reciprocal, last)
+            return self.map(np.multiply, inverse, first) if _is_moderate(inverse) else None
+        elif function is np.power:
+            return self._power(first, last)
+        elif function in elementwise.TABULATED and self._made_by(first, np.add):
+            return self.map(elementwise.TABULATED[function], *first.arguments)
+        return None
+
+    def _scaled(self, factor: Slot, slot: Slot) -> Slot | None:
+        if number(factor) == 1:
+            return slot
+        if self._made_by(slot, np.negative):
+            return self.map(np.multiply, self.map(np.negative, factor), slot.arguments[0])
+        if self._made_by(slot, np.multiply) and not (inner := slot.arguments[0]).varies:
+            product = self.map(np.multiply, factor, inner)
+            if _is_moderate(product):
+                return self.map(np.multiply, product, slot.arguments[1])
+        return None
+
+    def _power(self, base: Slot, exponent: Slot) -> Slot | None:
+        power = number(exponent)
+        if power == 0:
+            return constant(1.0)
+        if power == 1:
+            return base
+        if power == 0.5:
+            return self.map(np.sqrt, base)
+        if power in (-0.5, -1, -2, -3, -4):
+            return self.map(np.reciprocal, self.map(np.power, base, constant(-float(power))))
+        if power in (2, 4, 6, 8):
+            return self.map(np.square, self.map(np.power, base, constant(power / 2)))
+        if power in (1.5, 3, 5):
+            return self.map(np.multiply, base, self.map(np.power, base, constant(power - 1.0)))
+        return None
+
+
+def _signature(slot: Slot) -> tuple:
+    return slot.shape, slot.value.dtype, slot.value.tobytes()
+
+
+def _is_moderate(slot: Slot) -> bool:
+    size = np.abs(slot.value)
+    return bool(((size > 1e-100) & (size < 1e100)).all())
