@@ -12,6 +12,7 @@ from pymc_laplace.posterior.compare import compare_posteriors
 from pymc_laplace.posterior.decide import decide
 from pymc_laplace.posterior.effects import add_derived, marginal_effects, odds_ratios
 from pymc_laplace.posterior.evidence import model_probabilities
+from pymc_laplace.posterior.kfold import kfold
 from pymc_laplace.posterior.loo import loo
 from pymc_laplace.posterior.predict import predict_proba
 
@@ -23,6 +24,7 @@ __all__ = [
     "compare_posteriors",
     "decide",
     "generative_model",
+    "kfold",
     "laplace_fit",
     "logistic_model",
     "loo",

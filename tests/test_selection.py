@@ -4,10 +4,13 @@ import arviz as az
 import numpy as np
 import pymc as pm
 import pytest
-from oracles import fit, table
+import xarray as xr
+from oracles import fit, logistic_data, table
 from scipy import special, stats
 
 import pymc_laplace as pml
+from pymc_laplace.posterior import loo as loo_module
+from pymc_laplace.posterior.sigma_points import sigma_points
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Laplace approximation is poor")
 
@@ -98,3 +101,84 @@ def test_leave_one_out_matches_exact_refits():
         pm.Normal("y", pm.Normal("mu"), observed=y)
     exact = stats.norm((y.sum() - y) / 30, np.sqrt(1 + 1 / 30)).logpdf(y)
     np.testing.assert_allclose(pml.loo(fit(model), model).elpd_i, exact, atol=0.03)
+
+
+def with_arviz(model):
+    result = fit(model, draws=250)
+    ours = pml.loo(result, model)
+    pm.compute_log_likelihood(
+        result, model=model, progressbar=False, compile_kwargs={"mode": "FAST_COMPILE"}
+    )
+    return ours, az.loo(result, pointwise=True)
+
+
+@pytest.mark.parametrize("kind", ["walks", "table", "counts"])
+def test_leave_one_out_has_the_shape_and_standard_error_of_arviz(kind):
+    y = np.random.default_rng(0).normal(size=(12, 3))
+    with pm.Model(coords={"unit": list("abcdefghijkl"), "step": [1, 2, 3]}) as model:
+        mu, dims = pm.Normal("mu"), ("unit", "step")
+        if kind == "walks":
+            pm.GaussianRandomWalk("y", mu, 2, init_dist=pm.Normal.dist(), observed=y, dims=dims)
+        elif kind == "table":
+            pm.Normal("y", mu, observed=y)
+        else:
+            shares = pm.math.softmax(mu * np.arange(3))
+            pm.Multinomial("y", 3, shares, observed=np.argsort(y), dims=dims)
+    ours, theirs = with_arviz(model)
+    xr.testing.assert_allclose(ours.elpd_i, theirs.elpd_i, atol=0.01)
+    assert ours.se == pytest.approx(theirs.se, rel=0.01, abs=1e-3)
+
+
+def test_leave_one_out_refuses_a_model_of_other_data():
+    with pytest.raises(ValueError, match="other observations"):
+        pml.loo(fit(beta_binomial()[0], draws=10), beta_binomial(1.0, (0, 2, 9))[0])
+
+
+def test_a_row_of_weight_three_is_three_observations():
+    births = table("MASS", "birthwt").assign(n=np.arange(189) % 4)
+    repeated = births.loc[births.index.repeat(births["n"])].reset_index(drop=True)
+    weighted = pml.logistic_model("low ~ lwt + smoke", births, weights="n")
+    result = fit(weighted)
+    plain = pml.logistic_model("low ~ lwt + smoke", repeated)
+    # The same draws for both, so that only the bookkeeping can differ.
+    found = pml.loo(result, weighted)
+    expected = pml.loo(xr.DataTree.from_dict({"posterior": result["posterior"]}), plain)
+    np.testing.assert_allclose(found.elpd_i, expected.elpd_i, atol=1e-3)
+    for field in ("elpd", "se", "p", "n_data_points"):
+        assert found[field] == pytest.approx(expected[field], rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::pymc_laplace.LaplaceWarning")
+@pytest.mark.parametrize("family", ["logistic", "normal"])
+def test_many_rows_are_scored_as_if_by_every_draw(family, monkeypatch):
+    X, y = logistic_data(6000, 4)
+    X[0] *= 25
+    with pm.Model() as model:
+        eta = pm.Normal("a") + X @ pm.Normal("b", shape=4)
+        if family == "logistic":
+            pm.Bernoulli("y", logit_p=eta, observed=y)
+        else:
+            pm.Normal("y", eta, pm.HalfNormal("sigma"), observed=y + X[:, 0])
+    result = fit(model)
+    quick = pml.loo(result, model)
+    monkeypatch.setattr(loo_module, "_FEW_DENSITIES", np.inf)
+    full = pml.loo(result, model)
+    assert not np.array_equal(quick.elpd_i, full.elpd_i)
+    np.testing.assert_allclose(quick.elpd_i, full.elpd_i, atol=3e-4)
+    np.testing.assert_allclose([quick.elpd, quick.p], [full.elpd, full.p], atol=0.02)
+    assert quick.pareto_k.max() == full.pareto_k.max()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_sigma_points_have_the_moments_of_the_draws(seed):
+    rng = np.random.default_rng(seed)
+    size = rng.integers(2, 30)
+    draws = rng.normal(size=(size, size - 1)) @ rng.normal(size=(size - 1, 1000)) + 100
+    draws *= 10.0 ** rng.integers(-6, 6, (size, 1))
+    (points, constant), weights = sigma_points([draws, np.full((1, 1000), 0.1)])
+    np.testing.assert_allclose(points @ weights, draws.mean(axis=1))
+    np.testing.assert_allclose(
+        np.cov(points, aweights=weights, ddof=0), np.cov(draws, ddof=0), rtol=1e-6
+    )
+    np.testing.assert_allclose(constant, 0.1)
+    assert sigma_points([rng.standard_cauchy((2, 1000))]) is None

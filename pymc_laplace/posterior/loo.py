@@ -1,4 +1,7 @@
-"""Choose between models: by leave-one-out prediction, or by evidence."""
+"""Leave-one-out cross-validation by Pareto-smoothed importance sampling.
+
+The method is that of Vehtari, Gelman and Gabry (2017), and the smoothing is ArviZ's.
+"""
 
 import warnings
 from typing import Any
@@ -6,29 +9,37 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
+from pymc.backends.arviz import find_observations
+from scipy import special
 
+from pymc_laplace.bambi_models import graph_posterior, pymc_model
 from pymc_laplace.errors import LaplaceWarning
-from pymc_laplace.fit import laplace_fit
-from pymc_laplace.graph.model import ModelGraph
-from pymc_laplace.graph.pointwise import log_likelihood_blocks
+from pymc_laplace.fit import fit_quietly
+from pymc_laplace.posterior.observations import LogDensities, observations_of
+from pymc_laplace.posterior.sigma_points import sigma_points
 
 # Weights within this factor of each other have no tail to smooth. On large data nearly all rows
 # are such, and ArviZ fits tails one row at a time.
-_EVEN_WEIGHTS = 1.5
+_EVEN_WEIGHTS = 2.0
+# With fewer log densities than this, computing them all costs no more than avoiding it.
+_FEW_DENSITIES = 10_000_000
 
 
-def loo(idata: xr.DataTree, model: pm.Model | None = None, *, var_name: str | None = None) -> Any:
+def loo(idata: xr.DataTree, model: Any = None, *, var_name: str | None = None) -> Any:
     """Estimate leave-one-out predictive accuracy by Pareto-smoothed importance sampling.
 
     The estimate needs draws from the posterior itself. If `idata` holds an uncorrected
     approximation, or lacks a free variable, the model is first fitted again with ``"auto"``.
     The log-likelihood is formed a block of rows at a time and not stored.
 
+    A builder's row with ``weights=3`` counts as three observations, each left out alone. A
+    generative model is scored by p(y | x), so that it compares with a regression.
+
     Parameters
     ----------
     idata : xarray.DataTree
-        A result of `laplace_fit` or `pymc.sample`.
-    model : pymc.Model, optional
+        A result of `laplace_fit`, `pymc.sample` or a Bambi model's ``fit``.
+    model : pymc.Model or bambi.Model, optional
         The model that was fitted. By default, the model context.
     var_name : str, optional
         The observed variable, if there are several.
@@ -37,75 +48,97 @@ def loo(idata: xr.DataTree, model: pm.Model | None = None, *, var_name: str | No
     -------
     arviz_stats.utils.ELPDData
         With pointwise values and Pareto k. A dict of these goes to `arviz.compare`.
-        k is 0 for a row whose weights are within a factor of 1.5, and so need no smoothing.
+        k is 0 for an observation whose weights are within a factor of 2, and need no smoothing.
     """
     from arviz_stats.utils import ELPDDataLOO
 
-    model = pm.modelcontext(model)
-    name = _observed_name(model, var_name)
-    graph = ModelGraph(model, np.random.default_rng(0), transformed=False)
-    free = [block.rv.name for block in graph.blocks]
-    fit = idata["fit"] if "fit" in idata.children else None
-    uncorrected = fit is not None and fit.attrs.get("approximation", "auto") != "auto"
-    if uncorrected or not set(free) <= set(idata["posterior"].data_vars):
-        idata = laplace_fit(model, var_names=free, random_seed=0, quiet=True)
-        fit = idata["fit"]
-    posterior = idata["posterior"].to_dataset()[free].transpose(..., "chain", "draw")
-    count = posterior.sizes["chain"] * posterior.sizes["draw"]
-    draws = {v: posterior[v].to_numpy().reshape(*posterior[v].shape[:-2], count) for v in free}
-    ess = fit["ess"] if fit is not None and "ess" in fit else _mean_ess(posterior)
+    graph = pymc_model(model)
+    _check_data(idata, graph)
+    observations = observations_of(graph, var_name)
+    posterior = graph_posterior(idata, model)
+    fit: Any = idata.children.get("fit", xr.Dataset())
+    if fit.attrs.get("approximation", "auto") != "auto" or observations.needed - posterior.keys():
+        idata = fit_quietly(graph, observations.needed, random_seed=0)
+        posterior, fit = idata["posterior"].to_dataset(), idata["fit"]
+    ess = float(fit["ess"]) if "ess" in fit else _mean_ess(posterior[sorted(observations.needed)])
 
     with np.errstate(all="ignore"):
-        blocks = log_likelihood_blocks(graph, name, draws)
-        parts = [_leave_out(block, float(ess) / count) for block in blocks]
-    observed = idata["observed_data"].get(name) if "observed_data" in idata.children else None
-    elpd_i, pareto_k, p_i = (_like(observed, values) for values in np.concatenate(parts, axis=1))
-
-    good_k = min(1 - 1 / np.log10(count), 0.7)
+        densities = observations.under(posterior)
+        elpd, pareto_k, p = _leave_each_out(densities, ess / densities.count)
+    pareto_k = observations.label(pareto_k)
+    good_k = min(1 - 1 / np.log10(densities.count), 0.7)
     if unreliable := int((pareto_k > good_k).sum()):
         warnings.warn(
-            f"{unreliable} of {elpd_i.size} observations of '{name}' have Pareto k above "
-            f"{good_k:.2f}: each moves the posterior too much for its leave-one-out value to be "
-            "trusted. See .pareto_k, and refit without them or use K-fold cross-validation.",
+            f"{unreliable} of {pareto_k.size} observations of '{observations.name}' have Pareto k "
+            f"above {good_k:.2f}: each moves the posterior too much for its leave-one-out value "
+            "to be trusted. See .pareto_k, and use kfold instead.",
             LaplaceWarning,
             stacklevel=2,
         )
     return ELPDDataLOO(
-        elpd=float(elpd_i.sum()),
-        se=float(np.sqrt(elpd_i.size * elpd_i.var())),
-        p=float(p_i.sum()),
-        n_samples=count,
-        n_data_points=elpd_i.size,
-        scale="log",
+        **observations.summarise(elpd, p),
+        n_samples=densities.count,
         warning=bool(unreliable),
         good_k=good_k,
-        elpd_i=elpd_i,
         pareto_k=pareto_k,
     )
 
 
-def _leave_out(log_likelihood: np.ndarray, efficiency: float) -> np.ndarray:
-    """Return elpd, Pareto k and p for each observation, from its values at every draw."""
+def _leave_each_out(densities: LogDensities, efficiency: float) -> np.ndarray:
+    """Return elpd, Pareto k and p, each with a value for every observation."""
     from arviz_stats.base import array_stats
 
-    top = log_likelihood.max(axis=-1)
-    ratios = np.exp(log_likelihood - top[..., None])
-    fitted = top + np.log(ratios.mean(axis=-1))
-    elpd = top - np.log(np.reciprocal(ratios, out=ratios).mean(axis=-1))
-    result = np.stack([elpd, np.zeros_like(elpd), fitted - elpd])
-    uneven = ~(ratios.max(axis=-1) < _EVEN_WEIGHTS)
-    if uneven.any():
-        result[:, uneven] = array_stats.loo(log_likelihood[uneven][:, None], r_eff=efficiency)
+    result = np.zeros((3, *densities.shape))
+    left = np.ones(densities.shape[0], dtype=bool)
+    # A row that barely moves the posterior depends on the draws only through two moments.
+    many = densities.heads is not None and result[0].size * densities.count > _FEW_DENSITIES
+    if many and (rule := sigma_points(densities.heads or ())):
+        for rows, removed, scored in densities.blocks(heads=rule.points):
+            result[0, rows], result[2, rows], even = _unsmoothed(removed, scored, rule.weights)
+            left[rows] = ~even.reshape(len(rows), -1).all(axis=1)
+
+    equal = np.full(densities.count, 1 / densities.count)
+    for rows, removed, scored in densities.blocks(np.flatnonzero(left)):
+        elpd, p, even = _unsmoothed(removed, scored, equal)
+        pareto_k = np.zeros_like(elpd)
+        if not even.all():
+            log_weights, pareto_k[~even] = array_stats.psislw(removed[~even], r_eff=efficiency)
+            smoothed = special.logsumexp(log_weights + scored[~even], axis=-1)
+            p[~even] = special.logsumexp(scored[~even], axis=-1, b=equal) - smoothed
+            elpd[~even] = smoothed
+        result[:, rows] = elpd, pareto_k, p
     return result
 
 
-def _observed_name(model: pm.Model, var_name: str | None) -> str:
-    names = [variable.name for variable in model.observed_RVs or model.potentials]
-    if var_name is not None and var_name in names:
-        return var_name
-    if var_name is None and len(names) == 1:
-        return names[0]
-    raise ValueError(f"Set var_name to one of the model's observed variables: {names}.")
+def _unsmoothed(
+    removed: np.ndarray, scored: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return elpd and p by plain importance sampling, and whether its weights are even."""
+    top, bottom = removed.max(axis=-1), removed.min(axis=-1)
+    even = top - bottom < np.log(_EVEN_WEIGHTS)
+    ratios = np.exp(top[..., None] - removed)
+    if scored is removed:
+        elpd = top - np.log(ratios @ weights)
+        return elpd, top + np.log(np.reciprocal(ratios, out=ratios) @ weights) - elpd, even
+    top, bottom = scored.max(axis=-1), scored.min(axis=-1)
+    densities = np.exp(scored - top[..., None])
+    elpd = top + np.log((ratios * densities) @ weights / (ratios @ weights))
+    p = top + np.log(densities @ weights) - elpd
+    return elpd, p, even & (top - bottom < np.log(_EVEN_WEIGHTS))
+
+
+def _check_data(idata: xr.DataTree, model: pm.Model) -> None:
+    if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
+        raise TypeError("idata has no posterior. Pass a result of laplace_fit or pm.sample.")
+    stored: Any = idata.children.get("observed_data", {})
+    for name, values in find_observations(model).items():
+        if name in stored and not np.array_equal(
+            stored[name].to_numpy().ravel(), np.ravel(values), equal_nan=True
+        ):
+            raise ValueError(
+                f"The model's '{name}' has other observations than the fit's. Pass the model that "
+                "was fitted, with the data that it had then."
+            )
 
 
 def _mean_ess(posterior: xr.Dataset) -> float:
@@ -113,11 +146,3 @@ def _mean_ess(posterior: xr.Dataset) -> float:
 
     sizes = ess(posterior, method="mean").data_vars.values()
     return float(np.nanmean(np.concatenate([size.to_numpy().ravel() for size in sizes])))
-
-
-def _like(observed: Any, values: np.ndarray) -> xr.DataArray:
-    """Label pointwise values with the observed variable's leading dims."""
-    if observed is None or observed.shape[: values.ndim] != values.shape:
-        return xr.DataArray(values)
-    dims = observed.dims[: values.ndim]
-    return xr.DataArray(values, {d: observed[d] for d in dims if d in observed.coords}, dims)
