@@ -4,7 +4,12 @@ from pymc_laplace.errors import LaplaceError, LaplaceWarning
 from pymc_laplace.fit import laplace_fit
 from pymc_laplace.models.generative import generative_model
 from pymc_laplace.models.gibbs import AlbertChib
-from pymc_laplace.models.regression import logistic_model, probit_model, softmax_model
+from pymc_laplace.models.regression import (
+    logistic_model,
+    ordinal_model,
+    probit_model,
+    softmax_model,
+)
 from pymc_laplace.plots.calibration import plot_calibration
 from pymc_laplace.plots.posteriors import plot_comparison, plot_contours
 from pymc_laplace.plots.predictions import plot_decision_regions, plot_probability
@@ -31,6 +36,7 @@ __all__ = [
     "marginal_effects",
     "model_probabilities",
     "odds_ratios",
+    "ordinal_model",
     "plot_calibration",
     "plot_comparison",
     "plot_contours",

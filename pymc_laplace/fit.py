@@ -15,6 +15,7 @@ from pymc_laplace.bambi_models import BambiLayout, is_bambi, is_bambis_graph, py
 from pymc_laplace.engine import fit_model
 from pymc_laplace.errors import LaplaceError
 from pymc_laplace.graph.draws import select_variables
+from pymc_laplace.models.stored import store_blueprint
 from pymc_laplace.parallel import limit_cores
 from pymc_laplace.sample_arguments import read_sample_arguments
 
@@ -131,7 +132,7 @@ def laplace_fit(
         arguments.idata.apply(result, graph)
         if borrowed:
             result["posterior"] = result["posterior"].to_dataset().drop_vars(borrowed)
-        return layout.convert(result) if layout else result
+        return layout.convert(result) if layout else store_blueprint(result, graph)
 
     with nullcontext() if cores is None else limit_cores(cores):
         try:

@@ -14,7 +14,7 @@ from pymc_laplace.inference.posterior import Posterior
 from pymc_laplace.inference.weights import Evidence
 
 #: The layout of a result. A change that old files do not fit needs a new number and a migration.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def fit_group(

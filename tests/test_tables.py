@@ -182,7 +182,7 @@ def with_value(column, row, value):
         ("y ~ dose", with_value("dose", 4, np.nan).assign(y=Y), "'dose' is missing.*row 4"),
         ("I(dose > 0) ~ age", with_value("dose", 4, np.nan), "y is missing in row 4"),
         ("y ~ I(age - age.mean())", FRAME.assign(y=Y), "depends on other rows"),
-        ("y ~ age + (1 | colour)", FRAME.assign(y=Y), "groups="),
+        ("y ~ age + 1 | colour", FRAME.assign(y=Y), "in parentheses"),
         ("age + dose", FRAME, "response ~ terms"),
         ("y ~ age +", FRAME.assign(y=Y), "cannot be read"),
     ],

@@ -24,6 +24,7 @@ _DATE = (
 )
 # What pandas, R and databases call row numbers and keys.
 _ID_NAME = r"(?i:unnamed: \d+|row_?names?|(?:.*[ _.])?id)|.*[a-z]I[dD]"
+_AS_NAN: dict = {"na_value": np.nan}
 _FILL_IN = "Fill in the values or drop those rows."
 _AS_CATEGORY = "If these are meant as categories, say so with .astype('category')."
 
@@ -48,6 +49,11 @@ def is_categorical(column: pd.Series) -> bool:
 def is_numeric(column: pd.Series) -> bool:
     """Tell whether the column holds real numbers or booleans, whatever its dtype."""
     return column.dtype.kind in "biuf" or pd.api.types.infer_dtype(column) in _NUMBER_KINDS
+
+
+def is_discrete(column: pd.Series) -> bool:
+    """Tell whether a column will be read as levels rather than as numbers."""
+    return is_categorical(column) or not is_numeric(column)
 
 
 def refuse_rows(bad: np.ndarray, index: pd.Index, problem: str, remedy: str) -> None:
@@ -79,7 +85,8 @@ def to_numbers(column: pd.Series, what: str) -> np.ndarray:
             f"{what} must be numeric, but holds {examples(column.dropna().unique()[:6])}. "
             "Convert it, for example with pd.to_numeric."
         )
-    values = column.to_numpy(dtype=np.float64, na_value=np.nan)
+    missing = {} if isinstance(column.dtype, np.dtype) and column.dtype != object else _AS_NAN
+    values = column.to_numpy(dtype=np.float64, **missing)
     require_finite(values, column.index, what)
     return values
 
@@ -111,16 +118,17 @@ def find_predictor_levels(column: pd.Series, what: str, rows: int) -> pd.Index:
     kind = pd.api.types.infer_dtype(column)
     if kind == "complex":
         raise ValueError(f"Complex data not supported: {what} must hold real numbers.")
-    text = pd.Series(column.dropna().unique(), dtype=object).map(str).astype(object)
-    stripped = text.str.strip()
-    if kind in _TIME_KINDS or stripped.str.fullmatch(_DATE).mean() > 0.5:
+    text = [str(value) for value in column.dropna().unique()]
+    if kind in _TIME_KINDS or _mostly(_DATE, text):
         raise ValueError(
             f"{what} holds dates or times ({examples(text, 2)}). Convert them to a number, such "
             "as days since a start, or to a category, such as the month."
         )
-    numeric = stripped.str.fullmatch(_NUMBER).to_numpy(dtype=bool)
-    if numeric.mean() > 0.5:
-        odd = text[pd.to_numeric(text, errors="coerce").isna()]
+    # Counts with an open last class, such as 0, 1, 2 and 3+, are levels.
+    is_open_ended = len(text) <= _FEW_LEVELS and any(re.fullmatch(r"\d+\+", t) for t in text)
+    is_open_ended &= all(re.fullmatch(r"\d+\+?", value) for value in text)
+    if _mostly(_NUMBER, text) and not is_open_ended:
+        odd = np.array(text, dtype=object)[pd.isna(pd.to_numeric(text, errors="coerce"))]
         raise ValueError(
             f"{what} holds numbers read as text ({examples(odd if len(odd) else text, 3)}). "
             "Convert it with pd.to_numeric, or read the file with the right decimal=, thousands= "
@@ -139,22 +147,33 @@ def warn_if_id(frame: pd.DataFrame, names: Iterable[str]) -> None:
     """Warn of a numeric predictor that is named like an ID; its values alone cannot show that."""
     for name in names:
         if re.fullmatch(_ID_NAME, name) and frame[name].nunique() > _FEW_LEVELS:
-            warnings.warn(
+            warn(
                 f"Column {name!r} looks like an ID or a row number, but is used as a numeric "
                 "predictor. Drop it, or pass it as groups= if rows share its values. If it is a "
-                "measurement, rename it.",
-                skip_file_prefixes=(str(Path(__file__).parents[1]),),
-                stacklevel=2,
+                "measurement, rename it."
             )
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's own line."""
+    package = str(Path(__file__).parents[1])
+    warnings.warn(message, category, skip_file_prefixes=(package,), stacklevel=2)
 
 
 def to_codes(column: pd.Series, levels: pd.Index, what: str) -> np.ndarray:
     """Return each row's position in `levels`, or -1 for a value that is not among them."""
-    require_present(column, what)
     codes, values = pd.factorize(column)
+    refuse_rows(codes < 0, column.index, f"{what} is missing", _FILL_IN)
     # As objects, so that values match as they do in Python: 1, 1.0 and True are one level.
-    position = {level: code for code, level in enumerate(levels.tolist())}
-    return np.array([position.get(value, -1) for value in values.tolist()], dtype=np.int64)[codes]
+    position = {as_label(level): code for code, level in enumerate(levels.tolist())}
+    found = [position.get(as_label(value), -1) for value in values.tolist()]
+    return np.array(found, dtype=np.int64)[codes]
+
+
+def as_label(level: object) -> str | int | float:
+    """Return a level as a file holds it: dates, intervals and the like become text."""
+    level = level.item() if isinstance(level, np.number | np.bool_) else level
+    return level if isinstance(level, str | int | float) else str(level)
 
 
 def refuse_lookalikes(unseen: Iterable, levels: pd.Index, what: str) -> None:
@@ -173,6 +192,12 @@ def as_coordinate(levels: pd.Index) -> np.ndarray:
     if levels.dtype.kind in "biuf":
         return levels.to_numpy()
     return np.array([str(level) for level in levels])
+
+
+def _mostly(pattern: str, text: list[str]) -> bool:
+    # A thousand values show what a column holds.
+    matches = [re.fullmatch(pattern, value.strip()) is not None for value in text[:1000]]
+    return sum(matches) > len(matches) / 2
 
 
 def _plain(text: str) -> str:

@@ -33,7 +33,8 @@ def as_predictors(X: Any) -> Predictors:
             raise ValueError(f"X has shape {X.shape}. Give one row per observation.")
         X = X[:, None] if X.ndim == 1 else X
         return X if X.dtype.kind in "biuf" else pd.DataFrame(X, columns=positional_names(X))
-    X = X.set_axis([str(name) for name in X.columns], axis=1)
+    if X.columns.inferred_type != "string":
+        X = X.set_axis([str(name) for name in X.columns], axis=1)
     if X.columns.has_duplicates:
         name = X.columns[X.columns.duplicated()][0]
         raise ValueError(f"X has more than one column named {name!r}. Rename or drop one.")
@@ -75,10 +76,14 @@ def _to_pandas_or_numpy(data: Any) -> pd.DataFrame | pd.Series | np.ndarray:
         return data
     if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
         return pd.Series(data)
-    if library(data) == "polars":
-        return _from_polars(data)
-    if library(data) == "pyarrow":
-        return data.to_pandas()
+    if not isinstance(data, np.ndarray | list | tuple | Mapping):
+        import narwhals as nw
+
+        wrapped = nw.from_native(data, allow_series=True, pass_through=True)
+        if isinstance(wrapped, nw.DataFrame | nw.LazyFrame | nw.Series):
+            return _from_narwhals(wrapped)
+        if library(data) == "pyarrow":
+            return data.to_pandas()
     if isinstance(data, np.ma.MaskedArray) and data.mask.any():
         return np.where(data.mask, np.nan if data.dtype.kind in "biuf" else None, data.data)  # type: ignore[arg-type]
     if isinstance(data, Mapping) or (isinstance(data, np.ndarray) and data.dtype.names):
@@ -92,13 +97,17 @@ def _to_pandas_or_numpy(data: Any) -> pd.DataFrame | pd.Series | np.ndarray:
     return np.asarray(data)
 
 
-def _from_polars(data: Any) -> pd.DataFrame | pd.Series:
+def _from_narwhals(data: Any) -> pd.DataFrame | pd.Series:
     """Convert column by column, since Polars' own `to_pandas` needs PyArrow."""
-    import polars as pl
+    import narwhals as nw
 
-    if not isinstance(data, pl.Series):
-        return pd.DataFrame({column.name: _from_polars(column) for column in data.lazy().collect()})
+    if not isinstance(data, nw.Series):
+        frame = data.collect() if isinstance(data, nw.LazyFrame) else data
+        return pd.DataFrame({name: _from_narwhals(frame[name]) for name in frame.columns})
+    if data.implementation.is_pyarrow():
+        # This keeps the order of a dictionary's levels.
+        return data.to_native().to_pandas().rename(data.name or None)
     values = pd.Series(data.to_numpy(), name=data.name or None)
-    if isinstance(data.dtype, pl.Enum):
-        return values.astype(pd.CategoricalDtype(data.dtype.categories.to_list()))
-    return values.astype("category") if isinstance(data.dtype, pl.Categorical) else values
+    if isinstance(data.dtype, nw.Enum):
+        return values.astype(pd.CategoricalDtype(list(data.dtype.categories), ordered=True))
+    return values.astype("category") if isinstance(data.dtype, nw.Categorical) else values

@@ -1,6 +1,7 @@
-"""Learn how a table's columns become a numeric matrix, and repeat it on any rows."""
+"""Learn how a table's columns become numeric matrices, and repeat it on any rows."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,54 +10,119 @@ import pandas as pd
 from scipy import sparse
 
 from pymc_laplace.data import columns as read
-from pymc_laplace.data.containers import (
-    Matrix,
-    Predictors,
-    as_predictors,
-    column_names,
-)
-from pymc_laplace.data.formula import (
-    Formula,
-    categorical_column,
-    materialize,
-    refusing_unseen_levels,
-)
+from pymc_laplace.data.containers import Matrix, Predictors, as_predictors, column_names
+from pymc_laplace.data.expression import Expression
+from pymc_laplace.data.formula import Formula, GroupTerm
+from pymc_laplace.data.smooth import Smooth, learn_smooth
 from pymc_laplace.data.table import require_columns
+from pymc_laplace.data.terms import Columns, Product, encode_products, learn_products, main_effects
 
 # More dummies than the largest dense fit has parameters are refused before they are allocated.
 MAX_LEVELS = 10_000
 
 
 @dataclass(frozen=True)
+class Slopes:
+    """The columns whose effects vary by one grouping factor, if not the intercept alone."""
+
+    group: str
+    intercept: bool
+    products: tuple[Product, ...]
+    blocks: tuple[tuple[int, ...], ...]  # the positions in `names` that are correlated
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the columns, the intercept first."""
+        return ["Intercept"] * self.intercept + [n for p in self.products for n in p.names]
+
+    def matrix(self, data: Columns, rows: int) -> np.ndarray:
+        """Return the columns at these rows."""
+        ones = np.ones((rows, int(self.intercept)))
+        return np.hstack([ones, encode_products(self.products, data, rows)])
+
+
+@dataclass(frozen=True)
 class Encoding:
-    """The map from the user's columns to the model's matrix, which has no intercept column."""
+    """The map from the user's columns to the model's matrix, which has no intercept column.
+
+    The matrix has the features, which `beta` multiplies, and then the columns of the `extras`.
+    """
 
     columns: tuple[str, ...]  # the user's columns that it reads
     levels: dict[str, pd.Index]  # the levels of those that are categorical
-    expanded: tuple[str, ...]  # the columns that it makes, before any is dropped
     named: bool  # whether it was learnt from a frame, so that new frames match by name
-    full_rank: str | None = None  # the categorical that keeps its first level, if any
-    formula_spec: Any = None
-    dropped: frozenset[int] = frozenset()
+    products: tuple[Product, ...] | None = None  # None if each column is a feature as it stands
+    smooths: tuple[Smooth, ...] = ()
+    slopes: tuple[Slopes, ...] = ()
+    dropped: tuple[int, ...] = ()
     # Numbers with levels, from C(column); the formula may also use them as numbers.
-    numeric_levels: set[str] = field(default_factory=set)
+    numeric_levels: tuple[str, ...] = ()
+
+    @cached_property
+    def expanded(self) -> tuple[str, ...]:
+        """The names of the features, before any is dropped."""
+        if self.products is None:
+            return self.columns
+        return tuple(name for product in self.products for name in product.names)
+
+    @cached_property
+    def kept(self) -> list[int]:
+        """The positions of the features among the expanded columns."""
+        return np.delete(np.arange(len(self.expanded)), list(self.dropped)).tolist()
 
     @cached_property
     def features(self) -> list[str]:
-        """The names of the matrix's columns."""
-        return [name for i, name in enumerate(self.expanded) if i not in self.dropped]
+        """The names of the features."""
+        return [self.expanded[i] for i in self.kept]
+
+    @cached_property
+    def terms(self) -> list[str]:
+        """The term that each feature belongs to."""
+        if self.products is None:
+            return self.features
+        every = [product.term for product in self.products for _ in product.names]
+        return [every[i] for i in self.kept]
 
     @property
-    def categorical_factors(self) -> dict[str, list]:
-        """The levels of each categorical factor, by the name that its features start with."""
-        if self.formula_spec is None:
-            return {name: levels.tolist() for name, levels in self.levels.items()}
-        contrasts = self.formula_spec.factor_contrasts
-        return {factor.expr: list(state.levels) for factor, state in contrasts.items()}
+    def extras(self) -> tuple[Smooth | Slopes, ...]:
+        """What follows the features in the matrix."""
+        return (*self.smooths, *self.slopes)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The names of all the matrix's columns."""
+        return self.features + [name for extra in self.extras for name in extra.names]
+
+    @property
+    def expressions(self) -> list[Expression]:
+        """Every factor of every term."""
+        products = [*(self.products or ()), *(p for s in self.slopes for p in s.products)]
+        return [part.expression for product in products for part in product.parts]
+
+    @cached_property
+    def is_additive(self) -> bool:
+        """Whether every term is one column as it stands, or that column's levels."""
+        singles = all(len(p.parts) == 1 and p.scale == 1 for p in self.products or ())
+        bare = all(e.is_column or e.categorical_column is not None for e in self.expressions)
+        return singles and bare and not self.extras
+
+    def span(self, extra: Smooth | Slopes) -> slice:
+        """Return the matrix's columns that belong to one of the extras."""
+        number = [other is extra for other in self.extras].index(True)
+        start = len(self.features) + sum(len(other.names) for other in self.extras[:number])
+        return slice(start, start + len(extra.names))
 
     def without(self, positions: np.ndarray) -> "Encoding":
         """Leave out the features at these positions."""
-        return replace(self, dropped=self.dropped | set(np.array(self.kept)[positions].tolist()))
+        return replace(self, dropped=(*self.dropped, *np.array(self.kept)[positions].tolist()))
+
+    def only(self, groups: Collection[str]) -> "Encoding":
+        """Leave out the slopes that vary by other factors, and the columns that only they read."""
+        if not self.slopes:
+            return self
+        plain = replace(self, slopes=tuple(s for s in self.slopes if s.group in groups))
+        used = {name for expression in plain.expressions for name in expression.columns}
+        return replace(plain, columns=tuple(name for name in self.columns if name in used))
 
     def encode(self, X: Any) -> Matrix:
         """Return the float64 matrix of new or training rows; an array is copied only if it must be.
@@ -67,14 +133,18 @@ class Encoding:
         if not isinstance(X, pd.DataFrame):
             matrix = X.astype(np.float64, copy=False)
         elif len(X) == 0:
-            matrix = np.empty((0, len(self.expanded)))
-        elif self.formula_spec is not None:
-            matrix = self._apply_formula(X)
-        elif not self.levels and all(_is_plain_number(dtype) for dtype in X.dtypes):
+            return np.empty((0, len(self.names)))
+        elif self.products is None and all(_is_plain_number(dtype) for dtype in X.dtypes):
             matrix = X.to_numpy(dtype=np.float64)
+        elif self.products is None:
+            matrix = np.array([read.to_numbers(X[name], f"Column {name!r}") for name in X]).T
         else:
-            matrix = self._expand(X)
-        return select_columns(matrix, self.kept) if self.dropped else matrix
+            data = _clean(X, self.levels, self.numeric_levels)
+            matrix = encode_products(self.products, data, len(X))
+        matrix = select_columns(matrix, self.kept) if self.dropped else matrix
+        if self.extras:
+            matrix = np.hstack([matrix, *(extra.matrix(data, len(X)) for extra in self.extras)])
+        return matrix
 
     def align(self, X: Predictors) -> Predictors:
         """Select and order the training columns: by name in a frame, by position in a matrix."""
@@ -82,7 +152,7 @@ class Encoding:
         if isinstance(X, pd.DataFrame) and (self.named or set(names) <= set(X.columns)):
             require_columns(list(X.columns), names, "the model was built with")
             return X if list(X.columns) == names else X[names]
-        if self.formula_spec is not None:
+        if not self.is_additive:
             raise ValueError(f"A formula needs a data frame with columns {read.examples(names)}.")
         if X.shape[1] != len(names):
             raise ValueError(
@@ -91,54 +161,24 @@ class Encoding:
             )
         if isinstance(X, pd.DataFrame):
             return X.set_axis(names, axis=1)
-        if self.levels and sparse.issparse(X):
-            raise ValueError("The model has categorical columns, so X cannot be sparse.")
-        return pd.DataFrame(X, columns=names) if self.levels else X
+        if self.products is not None and sparse.issparse(X):
+            raise ValueError("The model has categorical columns or a formula, so X must be dense.")
+        return X if self.products is None else pd.DataFrame(X, columns=names)
 
     def require_partitionable(self) -> None:
-        """Refuse a formula whose terms would have to be learnt from all the rows at once."""
-        if self.formula_spec is None:
-            return
-        if learnt := [*self.formula_spec.transform_state, *self._computed_categoricals]:
+        """Refuse terms that would have to be learnt from all the rows at once."""
+        products = [*(self.products or ()), *(p for s in self.slopes for p in s.products)]
+        learnt = [smooth.term for smooth in self.smooths]
+        for part in (part for product in products for part in product.parts):
+            factor = part.expression
+            is_computed = not factor.is_column and factor.categorical_column is None
+            if factor.state or (part.levels is not None and is_computed):
+                learnt.append(factor.text)
+        if learnt:
             raise ValueError(
                 f"The term {learnt[0]} is learnt from all the rows at once, which Dask data do not "
                 "allow. Add it to the frame as a column; the default prior needs no scaling."
             )
-
-    @cached_property
-    def kept(self) -> list[int]:
-        """The positions of the features among the expanded columns."""
-        return [i for i in range(len(self.expanded)) if i not in self.dropped]
-
-    @cached_property
-    def _computed_categoricals(self) -> list[str]:
-        """The formula's categorical factors that are expressions rather than columns."""
-        return [
-            factor.expr
-            for factor in self.formula_spec.factor_contrasts
-            if factor.expr not in self.levels and categorical_column(factor) not in self.levels
-        ]
-
-    def _expand(self, frame: pd.DataFrame) -> np.ndarray:
-        matrix = np.zeros((len(frame), len(self.expanded)))
-        start = 0
-        for name in self.columns:
-            if name in self.levels:
-                skipped = int(name != self.full_rank)
-                codes = _known_codes(frame[name], self.levels[name]) - skipped
-                rows = np.flatnonzero(codes >= 0)
-                matrix[rows, start + codes[rows]] = 1
-                start += len(self.levels[name]) - skipped
-            else:
-                matrix[:, start] = read.to_numbers(frame[name], f"Column {name!r}")
-                start += 1
-        return matrix
-
-    def _apply_formula(self, frame: pd.DataFrame) -> np.ndarray:
-        frame = _clean(frame, self.levels, self.numeric_levels)
-        with refusing_unseen_levels(self._computed_categoricals):
-            matrix = materialize(self.formula_spec, frame)
-        return np.asarray(matrix, dtype=np.float64)
 
 
 def learn_encoding(
@@ -146,40 +186,36 @@ def learn_encoding(
 ) -> Encoding:
     """Learn the encoding from X, which may be an extract with every level of `rows` rows."""
     if not isinstance(X, pd.DataFrame):
-        names = tuple(column_names(X))
-        return Encoding(names, {}, names, named=False)
+        return Encoding(tuple(column_names(X)), {}, named=False)
     declared = formula.categorical_columns if formula else set()
-    levels = {}
-    for name, dtype in X.dtypes[columns].items():
+    levels, dtypes = {}, dict(zip(X.columns, X.dtypes, strict=True))
+    for name in columns:
         what = f"Column {name!r}"
         if name in declared:
             levels[name] = read.find_levels(X[name], what)
-        elif not _is_plain_number(dtype) and is_discrete(X[name]):
+        elif not _is_plain_number(dtypes[name]) and read.is_discrete(X[name]):
             levels[name] = read.find_predictor_levels(X[name], what, rows)
         if len(levels.get(name, ())) > MAX_LEVELS:
             raise ValueError(
                 f"{what} has more than {MAX_LEVELS} levels, too many for a dummy each. "
                 "Drop it, or pass it as groups=."
             )
-    if formula:
-        return _learn_formula(X[columns], levels, formula)
+    if formula is None:
+        products = main_effects(columns, levels, intercept) if levels else None
+        return Encoding(tuple(columns), levels, True, products)
 
-    # Without an intercept, the first categorical stands in for it, as in a formula.
-    full_rank = None if intercept else next(iter(levels), None)
-    expanded = []
-    for name in columns:
-        if name not in levels:
-            expanded.append(name)
-        elif name == full_rank:
-            expanded += [f"{name}[{level}]" for level in levels[name]]
-        else:
-            expanded += [f"{name}[T.{level}]" for level in levels[name][1:]]
-    return Encoding(tuple(columns), levels, tuple(expanded), named=True, full_rank=full_rank)
-
-
-def is_discrete(column: pd.Series) -> bool:
-    """Tell whether a column will be read as levels rather than as numbers."""
-    return read.is_categorical(column) or not read.is_numeric(column)
+    numeric = tuple(name for name in levels if not read.is_discrete(X[name]))
+    data = _clean(X[columns], levels, numeric)
+    products = learn_products(formula.terms, data)
+    smooths = tuple(learn_smooth(expression, knots, data) for expression, knots in formula.smooths)
+    if len({smooth.term for smooth in smooths}) < len(smooths):
+        raise ValueError("The formula has two smooths of the same column. Keep one.")
+    by_group: dict[str, list[GroupTerm]] = {}
+    for term in formula.groups:
+        by_group.setdefault(term.name, []).append(term)
+    slopes = (_learn_slopes(name, terms, data) for name, terms in by_group.items())
+    varying = tuple(found for found in slopes if found.products)
+    return Encoding(tuple(columns), levels, True, products, smooths, varying, (), numeric)
 
 
 def select_columns(matrix: Matrix, kept: list[int]) -> Matrix:
@@ -189,40 +225,41 @@ def select_columns(matrix: Matrix, kept: list[int]) -> Matrix:
     return matrix[:, kept]
 
 
-def _learn_formula(frame: pd.DataFrame, levels: dict[str, pd.Index], formula: Formula) -> Encoding:
-    numeric = {name for name in levels if not is_discrete(frame[name])}
-    matrix = materialize(formula.terms, _clean(frame, levels, numeric))
-    spec = matrix.model_spec
-    names = tuple(spec.column_names)
-    dropped = frozenset([names.index("Intercept")] if formula.intercept else [])
-    encoding = Encoding(tuple(frame.columns), levels, names, True, None, spec, dropped, numeric)
-    if formula.computes:
-        # Otherwise a new row's prediction would depend on the rows that came with it.
-        ends = [0, len(frame) - 1]
-        alone = np.vstack([encoding._apply_formula(frame.iloc[[row]]) for row in ends])
-        among = np.asarray(matrix, dtype=np.float64)[ends]
-        same = np.isclose(alone, among, rtol=1e-9, atol=1e-12, equal_nan=True).all(axis=0)
-        if not same.all():
+def _learn_slopes(group: str, terms: list[GroupTerm], data: Columns) -> Slopes:
+    """Merge one factor's terms, such as `(1 | g) + (0 + x | g)`, which stay uncorrelated."""
+    products: list[Product] = []
+    names: list[str] = []
+    blocks: list[tuple[int, ...]] = []
+    for term in sorted(terms, key=lambda term: not term.terms.intercept):
+        found = learn_products(term.terms, data) if term.terms.products else ()
+        own = ["Intercept"] * term.terms.intercept + [n for p in found for n in p.names]
+        if repeated := set(own) & set(names):
             raise ValueError(
-                f"The term {names[same.argmin()]} depends on other rows, so it cannot be repeated "
-                "on new data. Use center(), scale() or bs(), or add it to the frame as a column."
+                f"{read.examples(repeated)} varies by {group!r} in two terms. Keep one; "
+                f"(0 + x | {group}) is a slope without an intercept."
             )
-    return encoding
+        positions = range(len(names), len(names) + len(own))
+        blocks += [tuple(positions)] if term.correlated else [(i,) for i in positions]
+        products += found
+        names += own
+    intercept = any(term.terms.intercept for term in terms)
+    return Slopes(group, intercept, tuple(products), tuple(blocks))
 
 
-def _clean(frame: pd.DataFrame, levels: dict[str, pd.Index], numeric: set[str]) -> pd.DataFrame:
-    """Give formulaic only checked columns, as plain numbers or with the training levels."""
-    cleaned: dict[str, Any] = {}
+def _clean(frame: pd.DataFrame, levels: dict[str, pd.Index], numeric: tuple[str, ...]) -> Columns:
+    """Give terms only checked columns, as plain numbers or with the training levels."""
+    cleaned = {}
     for name, column in frame.items():
+        values: Any
         if name not in levels:
-            cleaned[name] = read.to_numbers(column, f"Column {name!r}")
-            continue
-        codes = _known_codes(column, levels[name])
-        if name in numeric:
-            cleaned[name] = levels[name].to_numpy()[codes]
+            values = read.to_numbers(column, f"Column {name!r}")
+        elif name in numeric:
+            values = levels[name].to_numpy()[_known_codes(column, levels[name])]
         else:
-            cleaned[name] = pd.Categorical.from_codes(codes, categories=levels[name])
-    return pd.DataFrame(cleaned, index=pd.RangeIndex(len(frame)))
+            codes = _known_codes(column, levels[name])
+            values = pd.Categorical.from_codes(codes, levels[name], validate=False)
+        cleaned[name] = pd.Series(values, copy=False)
+    return cleaned
 
 
 def _known_codes(column: pd.Series, levels: pd.Index) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_laplace.data.containers import as_column, library
-from pymc_laplace.data.table import Request
+from pymc_laplace.data.table import Request, is_reference
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def split(request: Request, columns: Sequence[str]) -> list[Partition]:
     sizes: list[int] = []
 
     def align(name: str, source: Any) -> list[Any]:
-        if np.isscalar(source):
+        if is_reference(source):
             return [source] * len(blocks)
         if library(source) == "dask" and _split_alike(source, X):
             return _blocks(source, optimize=False)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_laplace.data.columns import examples
+from pymc_laplace.data.columns import as_label, examples, require_present
 from pymc_laplace.data.containers import (
     Predictors,
     as_column,
@@ -16,11 +16,40 @@ from pymc_laplace.data.containers import (
     row_index,
     take_rows,
 )
+from pymc_laplace.data.expression import Expression
+from pymc_laplace.data.functions import Categories
+
+
+class Combination:
+    """The grouping factor `a:b`, which has a level for each pair of values that occurs."""
+
+    def __init__(self, columns: Sequence[str]) -> None:
+        self.columns = tuple(columns)
+
+    def evaluate(self, frame: pd.DataFrame) -> pd.Series:
+        """Return labels such as "north:3"."""
+        for name in self.columns:
+            require_present(frame[name], f"Group {name!r}")
+        codes, pairs = pd.MultiIndex.from_frame(frame[list(self.columns)]).factorize()
+        labels = [":".join(map(self._text, pair)) for pair in pairs]
+        return pd.Series(pd.Categorical(labels)[codes], index=frame.index)
+
+    @staticmethod
+    def _text(value: Any) -> str:
+        label = as_label(value)
+        # 3.0 is the level 3, and a colon in a label must not pass for the separator.
+        text = str(int(label) if isinstance(label, float) and label.is_integer() else label)
+        return text.replace("\\", "\\\\").replace(":", "\\:")
+
+
+def is_reference(source: Any) -> bool:
+    """Tell a row argument that any table can supply from the values of particular rows."""
+    return np.isscalar(source) or isinstance(source, Expression | Combination)
 
 
 @dataclass(frozen=True)
 class Request:
-    """Where the data are. Each row argument is a column name of X, a number, or values."""
+    """Where the data are. A row argument is a column name, a number, an expression or values."""
 
     X: Any
     arguments: dict[str, Any]  # any of "y", "trials", "weights" and "offset"
@@ -34,7 +63,7 @@ class Request:
     def without_values(self) -> "Request":
         """Keep the row arguments that are names or numbers, and only the keys of the others."""
         arguments, groups = (
-            {name: source if np.isscalar(source) else None for name, source in sources.items()}
+            {name: source if is_reference(source) else None for name, source in sources.items()}
             for sources in (self.arguments, self.groups)
         )
         return Request(None, arguments, groups)
@@ -43,7 +72,8 @@ class Request:
     def named_columns(self) -> list[str]:
         """The columns of X that the row arguments refer to."""
         sources = [*self.arguments.values(), *self.groups.values()]
-        return [source for source in sources if isinstance(source, str)]
+        computed = [s.columns for s in sources if isinstance(s, Expression | Combination)]
+        return [s for s in sources if isinstance(s, str)] + [n for c in computed for n in c]
 
 
 @dataclass(frozen=True)
@@ -113,6 +143,8 @@ def _read(X: Predictors, source: Any, what: str) -> pd.Series:
         require_columns(list(X.columns), [source], f"{what}= names")
         return X[source]
     index = row_index(X)
+    if isinstance(source, Expression | Combination):
+        return _compute(X, source, what)
     if np.isscalar(source):
         return pd.Series(source, index=index)
     column = as_column(source, what)
@@ -127,6 +159,22 @@ def _read(X: Predictors, source: Any, what: str) -> pd.Series:
             f"match rows by label, or {what}.to_numpy() to match them by position."
         )
     return column.set_axis(index)
+
+
+def _compute(X: Predictors, source: Expression | Combination, what: str) -> pd.Series:
+    available = list(X.columns) if isinstance(X, pd.DataFrame) else []
+    require_columns(available, source.columns, f"the formula's {what} needs")
+    assert isinstance(X, pd.DataFrame)
+    values = source.evaluate(X)
+    if not isinstance(source, Expression):
+        return values
+    values = values.data if isinstance(values, Categories) else values
+    if np.shape(values) not in ((), (len(X),)):
+        raise ValueError(f"{source} must give one value for each row.")
+    column = pd.Series(getattr(values, "array", values), index=X.index)
+    # A comparison with a missing value is False, which would pass for a label.
+    column = column.astype(np.float64) if column.dtype.kind in "biuf" else column
+    return column.where(X[list(source.columns)].notna().all(axis=1))
 
 
 def _name_groups(groups: Any, X: Any) -> dict[str, Any]:

@@ -7,67 +7,13 @@ import numpy as np
 import pandas as pd
 
 from pymc_laplace.data import columns as read
-from pymc_laplace.data.containers import column_names
-from pymc_laplace.data.encoding import Encoding, learn_encoding, select_columns
-from pymc_laplace.data.formula import Formula, parse_formula
+from pymc_laplace.data.encoding import Encoding, select_columns
 from pymc_laplace.data.moments import Moments, combine, measure
-from pymc_laplace.data.table import Request, Table, make_request, read_table
-from pymc_laplace.models.blueprint import Blueprint, Grouping, Link
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What the user asked for, before any row has been read."""
-
-    link: Link
-    request: Request
-    formula: Formula | None
-    intercept: bool
-    baseline: Any
-
-    def read(self, request: Request) -> Table:
-        """Read the request, or one partition of it."""
-        table = read_table(request)
-        if self.formula is None:
-            return table
-        return replace(
-            table, arguments={**table.arguments, "y": self.formula.read_response(table.X)}
-        )
-
-    def predictors(self, available: list[str]) -> list[str]:
-        """Return the columns that are predictors."""
-        if self.formula is not None:
-            return self.formula.columns
-        taken = set(self.request.named_columns)
-        return [name for name in available if name not in taken]
-
-    def learn(self, table: Table, rows: int) -> Blueprint:
-        """Learn from a table that has every label and level of data with this many rows."""
-        if rows == 0:
-            raise ValueError("The data have no rows.")
-        if "trials" in table.arguments:
-            if self.baseline is not None:
-                raise ValueError(
-                    "With trials=, y counts successes, so there is no baseline= to name."
-                )
-            classes = pd.Index([0, 1])
-        else:
-            classes = _find_classes(table.arguments["y"], self.link)
-        if self.baseline is not None and self.baseline not in classes.tolist():
-            raise ValueError(
-                f"baseline={self.baseline!r} is not a class of y: {read.examples(classes, 12)}."
-            )
-        baseline = 0 if self.baseline is None else classes.tolist().index(self.baseline)
-        columns = self.predictors(column_names(table.X))
-        encoding = learn_encoding(table.X, columns, self.formula, self.intercept, rows)
-        groups = tuple(
-            Grouping(name, read.find_levels(column, f"Group {name!r}"))
-            for name, column in table.groups.items()
-        )
-        has_offset = "offset" in table.arguments
-        return Blueprint(
-            self.link, classes, baseline, encoding, self.intercept, groups, has_offset, self.request
-        )
+from pymc_laplace.data.snapshot import Seal, Snapshot, is_borrowed, own_copy, with_own_rows
+from pymc_laplace.data.table import Table, read_table
+from pymc_laplace.models.blueprint import Blueprint, smooth_stem, stem
+from pymc_laplace.models.fingerprint import make_fingerprint, outcome_totals
+from pymc_laplace.models.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -76,55 +22,67 @@ class Design:
 
     blueprint: Blueprint
     arrays: dict[str, Any]
-    moments: Moments
-
-
-def make_recipe(
-    X: Any, y: Any, link: Link, intercept: bool, baseline: Any, **row_arguments: Any
-) -> Recipe:
-    """Interpret (X, y), which may also be (formula, frame)."""
-    if not isinstance(X, str):
-        if y is None:
-            raise ValueError("y is None. Give one label per row, or the name of a column of X.")
-        return Recipe(link, make_request(X, y=y, **row_arguments), None, intercept, baseline)
-    request = make_request(y, **row_arguments)
-    if not hasattr(request.X, "columns"):
-        raise TypeError(f"A formula must be followed by a data frame, not {type(y).__name__}.")
-    available = [str(name) for name in request.X.columns]
-    formula = parse_formula(X, available, request.named_columns, intercept)
-    return Recipe(link, request, formula, formula.intercept, baseline)
+    moments: Moments  # of all the encoding's columns
+    fingerprint: dict[str, Any]
 
 
 def design_in_memory(recipe: Recipe) -> Design:
     """Encode data that fit in memory."""
-    table = recipe.read(recipe.request)
+    request = own_copy(recipe.request)
+    table = read_table(request)
     blueprint = recipe.learn(table, len(table))
     if isinstance(table.X, pd.DataFrame):
         _check_predictors(table.X, table.arguments["y"], blueprint.encoding)
-    arrays = encode_table(table, blueprint)
-    moments = combine(measure_table(table, blueprint.encoding, arrays, threads=True))
-    blueprint, kept = keep_one_intercept(blueprint, moments)
-    if not kept.all():
-        arrays["X"] = select_columns(arrays["X"], np.flatnonzero(kept).tolist())
-    return Design(blueprint, arrays, moments.select(kept))
+    matrix = blueprint.encoding.encode(table.X)
+    arrays = encode_rows(table, blueprint)
+    moments = combine(measure_table(table, blueprint.encoding, matrix, arrays, threads=True))
+    if recipe.earlier is None:
+        blueprint, kept = keep_one_intercept(blueprint, moments, recipe.intercept)
+        if not kept.all():
+            matrix = select_columns(matrix, np.flatnonzero(kept).tolist())
+            moments = moments.select(kept)
+    arrays = split_matrix(matrix, blueprint.encoding) | arrays
+    fingerprint = make_fingerprint(len(table), outcome_totals(arrays, len(blueprint.classes)))
+    features = np.arange(len(blueprint.encoding.features))
+    seal = Seal.of(arrays["X"], moments.select(features)) if is_borrowed(request.X) else None
+    snapshot = Snapshot(with_own_rows(request, table), arrays, fingerprint, seal)
+    return Design(replace(blueprint, snapshot=snapshot), arrays, moments, fingerprint)
 
 
-def encode_table(table: Table, blueprint: Blueprint) -> dict[str, Any]:
-    """Return the model's data by name: "X", "y", any other row arguments, and group indices."""
-    y = table.arguments["y"]
-    arrays = {"X": blueprint.encoding.encode(table.X), **encode_numbers(table)}
-    if "trials" in arrays:
-        successes = read.to_numbers(y, "y")
-        bad = (successes % 1 != 0) | (successes < 0) | (successes > arrays["trials"])
-        remedy = "With trials=, y counts successes; multiply proportions by the trials."
-        read.refuse_rows(bad, y.index, "y is not a whole number from 0 to trials", remedy)
-        arrays["y"] = successes.astype(np.int64)
-    else:
-        arrays["y"] = read.to_codes(y, blueprint.outcomes, "y")
+def split_matrix(matrix: Any, encoding: Encoding) -> dict[str, Any]:
+    """Return "X", and the columns of each smooth and each factor's slopes, by their data names."""
+    if not encoding.extras:
+        return {"X": matrix}
+    spans = {"X": slice(len(encoding.features))}
+    spans |= {f"{smooth_stem(smooth)}_basis": encoding.span(smooth) for smooth in encoding.smooths}
+    spans |= {f"{stem(slopes.group)}_columns": encoding.span(slopes) for slopes in encoding.slopes}
+    return {name: np.ascontiguousarray(matrix[:, span]) for name, span in spans.items()}
+
+
+def encode_rows(table: Table, blueprint: Blueprint) -> dict[str, np.ndarray]:
+    """Return the model's vectors by name: "y", any other row arguments, and group indices."""
+    arrays = encode_numbers(table)
+    arrays["y"] = encode_outcomes(table, blueprint.outcomes, arrays.get("trials"))
     for group in blueprint.groups:
         column = table.groups[group.name]
         arrays[f"{group.dim}_index"] = read.to_codes(column, group.levels, f"Group {group.name!r}")
     return arrays
+
+
+def encode_outcomes(table: Table, outcomes: pd.Index, trials: np.ndarray | None) -> np.ndarray:
+    """Return the rows' positions among the outcomes or, with trials, their successes."""
+    y = table.arguments["y"]
+    if trials is None:
+        codes = read.to_codes(y, outcomes, "y")
+        if (codes < 0).any():
+            remedy = f"The classes are {read.examples(outcomes, 12)}."
+            read.refuse_rows(codes < 0, y.index, "y has a new class", remedy)
+        return codes
+    successes = read.to_numbers(y, "y")
+    bad = (successes % 1 != 0) | (successes < 0) | (successes > trials)
+    remedy = "With trials=, y counts successes; multiply proportions by the trials."
+    read.refuse_rows(bad, y.index, "y is not a whole number from 0 to trials", remedy)
+    return successes.astype(np.int64)
 
 
 def encode_numbers(table: Table) -> dict[str, np.ndarray]:
@@ -132,7 +90,7 @@ def encode_numbers(table: Table) -> dict[str, np.ndarray]:
     arrays = {}
     for name in [name for name in table.arguments if name != "y"]:
         column = table.arguments[name]
-        values = read.to_numbers(column, name)
+        values = read.to_numbers(column, name).copy()
         if name != "offset":
             read.refuse_rows(values < 0, column.index, f"{name} is negative", "Correct the values.")
         if name == "trials":
@@ -144,24 +102,28 @@ def encode_numbers(table: Table) -> dict[str, np.ndarray]:
 
 
 def measure_table(
-    table: Table, encoding: Encoding, arrays: dict[str, Any], threads: bool
+    table: Table, encoding: Encoding, matrix: Any, numbers: dict[str, Any], threads: bool
 ) -> list[Moments]:
     """Measure the encoded columns, counting a row as often as its weight and trials say."""
-    counts = [arrays[name] for name in ("weights", "trials") if name in arrays]
+    counts = [numbers[name] for name in ("weights", "trials") if name in numbers]
     weights = np.prod(counts, axis=0, dtype=np.float64) if counts else None
-    return measure(arrays["X"], weights, encoding.features, table.index, threads)
+    return measure(matrix, weights, encoding.names, table.index, threads)
 
 
-def keep_one_intercept(blueprint: Blueprint, moments: Moments) -> tuple[Blueprint, np.ndarray]:
-    """Drop columns of ones that repeat the intercept, and flag the columns that stay."""
-    repeated = moments.ones & blueprint.intercept
+def keep_one_intercept(
+    blueprint: Blueprint, moments: Moments, intercept: bool
+) -> tuple[Blueprint, np.ndarray]:
+    """Drop features of ones that repeat the intercept, and flag the columns that stay."""
+    repeated = moments.ones & intercept
+    repeated[len(blueprint.encoding.features) :] = False
     if repeated.any():
-        blueprint = replace(blueprint, encoding=blueprint.encoding.without(repeated))
-    features = pd.Index(blueprint.features)
-    if features.has_duplicates:
+        encoding = blueprint.encoding.without(np.flatnonzero(repeated))
+        blueprint = replace(blueprint, encoding=encoding)
+    if len(set(blueprint.features)) < len(blueprint.features):
+        features = pd.Index(blueprint.features)
         name = features[features.duplicated()][0]
         raise ValueError(f"Two coefficients would be named {name!r}. Rename that column.")
-    if features.empty:
+    if not (blueprint.features or intercept):
         raise ValueError("The model has neither predictors nor an intercept.")
     return blueprint, ~repeated
 
@@ -174,24 +136,3 @@ def _check_predictors(X: pd.DataFrame, y: pd.Series, encoding: Encoding) -> None
             f"y={name!r} does so."
         )
     read.warn_if_id(X, (name for name in encoding.columns if name not in encoding.levels))
-
-
-def _find_classes(y: pd.Series, link: Link) -> pd.Index:
-    what = read.describe_labels(y)
-    classes = read.find_levels(y, what)
-    is_float = classes.dtype.kind == "f" and not read.is_categorical(y)
-    if is_float and len(fractions := classes[classes % 1 != 0]):
-        raise ValueError(
-            f"{what} holds probabilities or continuous values ({read.examples(fractions, 3)}), not "
-            "class labels. For proportions, pass the counts of successes as y, with trials=."
-        )
-    if len(classes) < 2:
-        raise ValueError(
-            f"{what} has only one class, {read.examples(classes)}. A fit needs two or more."
-        )
-    if len(classes) > 2 and link in ("logit", "probit"):
-        raise ValueError(
-            f"{what} has {len(classes)} classes ({read.examples(classes)}), but this model is "
-            "binary. Use softmax_model, or trials= if y counts successes."
-        )
-    return classes

@@ -6,7 +6,7 @@ does not depend on units, and is exactly Gaussian in all but the root's diagonal
 """
 
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, get_args, override
 
 import numpy as np
 import pymc as pm
@@ -16,9 +16,12 @@ from pytensor.tensor import TensorVariable
 from pymc_laplace.data.columns import as_coordinate, examples
 from pymc_laplace.models.blueprint import Covariance
 from pymc_laplace.models.class_statistics import ClassStatistics, class_statistics
-from pymc_laplace.models.design import Design, make_recipe
+from pymc_laplace.models.design import Design
+from pymc_laplace.models.distributions import BuiltRV
 from pymc_laplace.models.graph_data import add_data
 from pymc_laplace.models.lazy_design import make_design
+from pymc_laplace.models.links import link_named
+from pymc_laplace.models.recipe import make_recipe
 
 # The prior on a class mean is worth this many rows, as in mclust.
 _MEAN_PRECISION = 0.01
@@ -64,9 +67,11 @@ def generative_model(
     if covariance not in (kinds := get_args(Covariance.__value__)):
         raise ValueError(f"covariance must be one of {examples(kinds)}, not {covariance!r}.")
     # With an intercept, a column of ones or a formula's own is left out of X.
-    design = make_design(make_recipe(X, y, "generative", True, None))
-    blueprint = replace(design.blueprint, intercept=False, covariance=covariance)
+    design = make_design(make_recipe(X, y, link_named("generative"), True, None))
+    blueprint = replace(design.blueprint, covariance=covariance)
     statistics = _checked_statistics(design, covariance)
+    # The evidence is that of X too.
+    design.fingerprint["predictors"] = [*statistics.means.ravel(), *statistics.pooled_sd]
     classes, X = len(blueprint.classes), design.arrays["X"]
     concentration = np.asarray(concentration, dtype=np.float64)
     if concentration.shape not in ((), (classes,)) or not (concentration > 0).all():
@@ -182,17 +187,33 @@ def _add_rows(
     codes = add_data("y_data", design.arrays["y"], ("observation",))
     values = add_data("X_data", design.arrays["X"], ("observation", "feature"))
     pm.Categorical("y", shares, observed=codes, dims="observation")
-    root_core = "(k,d)" if root.ndim == 2 else "(m,d,d)"
-    pm.CustomDist(
-        "X",
-        *(codes, statistics.means, statistics.pooled_sd, root, shift, constant),
-        logp=_row_logp,
-        dist=_draw_rows,
-        signature=f"(),(k,d),(d),{root_core},(k,d),(m)->(d)",
-        class_name="GaussianClasses",
-        observed=values,
-        dims=("observation", "feature"),
-    )
+    parameters = (codes, statistics.means, statistics.pooled_sd, root, shift, constant)
+    rv = GaussianClassesRV.make(*parameters, options=(root.ndim,), size=codes.shape)
+    pm.modelcontext(None).register_rv(rv, "X", observed=values, dims=("observation", "feature"))
+
+
+class GaussianClassesRV(BuiltRV):
+    """A row of predictors given its class. The option is the number of the root's dimensions."""
+
+    name = "gaussian_classes"
+    _print_name = ("GaussianClasses", r"\operatorname{GaussianClasses}")
+
+    @override
+    @classmethod
+    def core_shapes(cls, options: tuple) -> str:
+        return f"(),(k,d),(d),{'(k,d)' if options == (2,) else '(m,d,d)'},(k,d),(m)->(d)"
+
+    @override
+    @classmethod
+    def draw(cls, options: tuple, rng: Any, size: Any, *parameters: Any) -> tuple[Any, Any]:
+        codes, means, sd, root, shift, _ = parameters
+        inverse = 1 / root if root.ndim == 2 else pt.linalg.inv(root)
+        rng, whitened = pt.random.normal(shift[codes], rng=rng, return_next_rng=True)
+        return rng, means[codes] + sd * _multiply(inverse, whitened, codes)
+
+    @override
+    def logp(self, value: TensorVariable, *parameters: Any) -> TensorVariable:
+        return _row_logp(value, *parameters)
 
 
 def _row_logp(
@@ -201,13 +222,6 @@ def _row_logp(
     whitened = _multiply(root, (x - means[codes]) / sd, codes) - shift[codes]
     constant = constant[0] if constant.type.shape == (1,) else constant[codes]
     return constant - (whitened**2).sum(axis=-1) / 2
-
-
-def _draw_rows(
-    codes: Any, means: Any, sd: Any, root: Any, shift: Any, constant: Any, size: Any
-) -> TensorVariable:
-    inverse = 1 / root if root.ndim == 2 else pt.linalg.inv(root)
-    return means[codes] + sd * _multiply(inverse, pm.Normal.dist(shift[codes]), codes)
 
 
 def _multiply(matrices: Any, rows: Any, codes: Any) -> TensorVariable:

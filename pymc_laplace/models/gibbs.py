@@ -10,10 +10,14 @@ from pymc.step_methods.compound import BlockedStep
 from scipy import linalg, sparse
 
 from pymc_laplace.data.columns import examples
-from pymc_laplace.models.blueprint import get_blueprint
+from pymc_laplace.models.blueprint import find_blueprint, get_blueprint
 from pymc_laplace.truncated import truncated_normal
 
 _OTHERWISE = "or leave out step= to use NUTS"
+_NOT_NORMAL = (
+    "AlbertChib needs a normal or flat prior on beta. Use the default, prior_precision=, or a "
+    f"Normal or MvNormal as prior=, {_OTHERWISE}."
+)
 
 
 class AlbertChib(BlockedStep):
@@ -97,11 +101,15 @@ class AlbertChib(BlockedStep):
 
 
 def _check_model(model: pm.Model) -> None:
-    blueprint = getattr(model, "laplace_blueprint", None)
-    if blueprint is None or blueprint.link != "probit" or "z" not in model.named_vars:
+    blueprint = find_blueprint(model)
+    if blueprint is None or not blueprint.link.is_binary or "z" not in model.named_vars:
         raise ValueError(f"AlbertChib needs a probit_model(latent=True). Use one, {_OTHERWISE}.")
     if blueprint.groups:
         raise ValueError(f"AlbertChib cannot sample group effects. Drop groups=, {_OTHERWISE}.")
+    if blueprint.encoding.smooths:
+        raise ValueError(f"AlbertChib cannot sample a smooth's sd. Use bs() for s(), {_OTHERWISE}.")
+    if model["beta"] not in model.free_RVs:
+        raise ValueError(_NOT_NORMAL)
     terms = {variable.name for variable in model.basic_RVs + model.potentials}
     if added := sorted(terms - {"beta", "y", "z"}):
         raise ValueError(
@@ -112,10 +120,7 @@ def _check_model(model: pm.Model) -> None:
 
 def _normal_prior(model: pm.Model) -> tuple[np.ndarray, np.ndarray]:
     """Read P and Pμ off the prior's gradient, P(μ − β), so that any normal prior will do."""
-    refusal = ValueError(
-        "AlbertChib needs a normal or flat prior on beta. Use the default, prior_precision=, or a "
-        f"Normal or MvNormal as prior=, {_OTHERWISE}."
-    )
+    refusal = ValueError(_NOT_NORMAL)
     if model.rvs_to_transforms[model["beta"]] is not None:
         raise refusal
     size = len(get_blueprint(model).features)

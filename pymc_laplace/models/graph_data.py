@@ -10,9 +10,6 @@ from scipy import sparse
 from pymc_laplace.backend.lazy import LazyRows
 from pymc_laplace.data.containers import library
 
-# Smaller arrays are copied, so that the model is safe from later changes to the user's array.
-_BORROW_FROM_BYTES = 2**25
-
 
 def add_data(name: str, values: Any, dims: tuple[str, ...]) -> Variable:
     """Add an array as `pm.Data` does, but without its copy and its search for NaN.
@@ -27,7 +24,7 @@ def add_data(name: str, values: Any, dims: tuple[str, ...]) -> Variable:
         # A constant, because nutpie cannot pass a shared sparse matrix.
         return as_sparse_variable(values, name=name)
     model = pm.modelcontext(None)
-    variable = pytensor.shared(values, name, borrow=values.nbytes >= _BORROW_FROM_BYTES)
+    variable = pytensor.shared(values, name, borrow=True)
     if dims[0] not in model.dim_lengths:
         model.add_coord(dims[0], length=variable.shape[0])
     model.register_data_var(variable, dims=dims)

@@ -10,22 +10,34 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_laplace.data.columns import describe_labels, is_categorical, require_present
+from pymc_laplace.data.columns import (
+    describe_labels,
+    is_categorical,
+    is_discrete,
+    require_present,
+    to_codes,
+)
 from pymc_laplace.data.containers import column_names
-from pymc_laplace.data.encoding import MAX_LEVELS, Encoding, is_discrete, learn_encoding
+from pymc_laplace.data.encoding import MAX_LEVELS, Encoding, learn_encoding
+from pymc_laplace.data.expression import Expression
 from pymc_laplace.data.moments import Moments, combine
 from pymc_laplace.data.partitions import join, split
-from pymc_laplace.data.table import Request, Table
+from pymc_laplace.data.snapshot import Snapshot
+from pymc_laplace.data.table import Request, Table, read_table
+from pymc_laplace.data.terms import require_row_by_row
 from pymc_laplace.models.blueprint import Blueprint
 from pymc_laplace.models.design import (
     Design,
-    Recipe,
     design_in_memory,
     encode_numbers,
-    encode_table,
+    encode_outcomes,
+    encode_rows,
     keep_one_intercept,
     measure_table,
+    split_matrix,
 )
+from pymc_laplace.models.fingerprint import make_fingerprint, outcome_totals
+from pymc_laplace.models.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,8 @@ class Survey:
     rows: int
     extract: Table  # a few rows that show every label and level
     moments: list[Moments]  # if the encoding was known
+    classes: pd.Index  # those in the partition
+    totals: np.ndarray  # of their outcomes
 
 
 def make_design(recipe: Recipe) -> Design:
@@ -45,13 +59,16 @@ def make_design(recipe: Recipe) -> Design:
 
     empty = _empty_like(recipe.request.X)
     predictors = recipe.predictors(column_names(empty))
-    response = recipe.formula.response_columns if recipe.formula else []
-    partitions = split(recipe.request, [*predictors, *response])
+    partitions = split(recipe.request, predictors)
     # Tasks must not carry the collections that they are part of.
     light = replace(recipe, request=recipe.request.without_values())
     encoding = None
     dtypes = empty.dtypes[predictors] if isinstance(empty, pd.DataFrame) else [empty.dtype]
-    if recipe.formula is None and all(dtype.kind in "biuf" for dtype in dtypes):
+    if (
+        recipe.formula is None
+        and not recipe.earlier
+        and all(dtype.kind in "biuf" for dtype in dtypes)
+    ):
         encoding = learn_encoding(empty, predictors, None, recipe.intercept, 0)
 
     survey = partial(_survey, light, encoding)
@@ -61,23 +78,37 @@ def make_design(recipe: Recipe) -> Design:
     if not surveys:
         raise ValueError("The data have no rows.")
     sizes = [found.rows for found in surveys]
-    blueprint = recipe.learn(_stack([found.extract for found in surveys]), sum(sizes))
-    blueprint.encoding.require_partitionable()
+    extract = _stack([found.extract for found in surveys])
+    blueprint = recipe.learn(extract, sum(sizes))
+    if recipe.earlier is None:
+        blueprint.encoding.require_partitionable()
+    for source in recipe.request.arguments.values():
+        if isinstance(source, Expression):
+            require_row_by_row(source, extract.X)
+            if source.state:
+                raise ValueError(f"{source} is learnt from all the rows. Add it as a column.")
 
     measured = [found.moments for found in surveys]
     if encoding is None:
-        measure = partial(_measure, light, blueprint.without_data())
+        measure = partial(_measure, blueprint.encoding)
         measured = dask.compute(*(partition.submit(measure) for partition in partitions))
     moments = combine([part for parts in measured for part in parts])
-    blueprint, kept = keep_one_intercept(blueprint, moments)
+    if recipe.earlier is None:
+        blueprint, kept = keep_one_intercept(blueprint, moments, recipe.intercept)
+        moments = moments.select(kept)
 
-    encode = partial(_encode, light, blueprint.without_data())
-    encoded = [partition.submit(encode) for partition in partitions]
+    encoded = [partition.submit(partial(_encode, blueprint)) for partition in partitions]
     arrays = {
         name: join([block[name] for block in encoded], sizes, example.shape[1:], example.dtype)
-        for name, example in encode_table(surveys[0].extract, blueprint).items()
+        for name, example in _encode_table(surveys[0].extract, blueprint).items()
     }
-    return Design(blueprint, arrays, moments.select(kept))
+    totals = np.zeros(len(blueprint.classes) + 1)
+    for found in surveys:
+        codes = to_codes(found.classes.to_series(), blueprint.outcomes, "y")
+        totals[[*codes, -1]] += found.totals
+    fingerprint = make_fingerprint(sum(sizes), totals)
+    snapshot = Snapshot(recipe.request, arrays, fingerprint)
+    return Design(replace(blueprint, snapshot=snapshot), arrays, moments, fingerprint)
 
 
 def _empty_like(X: Any) -> pd.DataFrame | np.ndarray:
@@ -89,7 +120,7 @@ def _empty_like(X: Any) -> pd.DataFrame | np.ndarray:
 
 
 def _survey(recipe: Recipe, encoding: Encoding | None, request: Request) -> Survey | None:
-    table = recipe.read(request)
+    table = read_table(request)
     if not len(table):
         return None
     if not isinstance(table.X, pd.DataFrame | np.ndarray):
@@ -103,11 +134,17 @@ def _survey(recipe: Recipe, encoding: Encoding | None, request: Request) -> Surv
     # One level more than the limit is enough to be refused; groups have no limit.
     rows = [_first_rows(column, what)[: MAX_LEVELS + 1] for what, column in labelled.items()]
     rows += [_first_rows(column, f"Group {name!r}") for name, column in table.groups.items()]
-    moments = []
+    moments, numbers = [], encode_numbers(table)
     if encoding is not None:
-        arrays = {"X": encoding.encode(table.X), **encode_numbers(table)}
-        moments = measure_table(table, encoding, arrays, threads=False)
-    return Survey(len(table), table.take(np.unique(np.concatenate(rows))), moments)
+        moments = measure_table(table, encoding, encoding.encode(table.X), numbers, threads=False)
+    if "trials" in numbers:
+        classes = pd.Index([0, 1])
+        codes = encode_outcomes(table, classes, numbers["trials"])
+    else:
+        codes, classes = pd.factorize(table.arguments["y"])
+    totals = outcome_totals(numbers | {"y": codes}, len(classes))
+    extract = table.take(np.unique(np.concatenate(rows)))
+    return Survey(len(table), extract, moments, classes, totals)
 
 
 def _first_rows(column: pd.Series, what: str) -> np.ndarray:
@@ -115,13 +152,19 @@ def _first_rows(column: pd.Series, what: str) -> np.ndarray:
     return np.flatnonzero(~column.duplicated().to_numpy())
 
 
-def _measure(recipe: Recipe, blueprint: Blueprint, request: Request) -> list[Moments]:
-    table = recipe.read(request)
-    return measure_table(table, blueprint.encoding, encode_table(table, blueprint), threads=False)
+def _measure(encoding: Encoding, request: Request) -> list[Moments]:
+    table = read_table(request)
+    matrix = encoding.encode(table.X)
+    return measure_table(table, encoding, matrix, encode_numbers(table), threads=False)
 
 
-def _encode(recipe: Recipe, blueprint: Blueprint, request: Request) -> dict[str, np.ndarray]:
-    return encode_table(recipe.read(request), blueprint)
+def _encode(blueprint: Blueprint, request: Request) -> dict[str, np.ndarray]:
+    return _encode_table(read_table(request), blueprint)
+
+
+def _encode_table(table: Table, blueprint: Blueprint) -> dict[str, np.ndarray]:
+    encoding = blueprint.encoding
+    return split_matrix(encoding.encode(table.X), encoding) | encode_rows(table, blueprint)
 
 
 def _stack(tables: list[Table]) -> Table:

@@ -1,20 +1,17 @@
-"""Logistic, probit and softmax regression as plain PyMC models."""
+"""Logistic, probit, softmax and ordinal regression as plain PyMC models."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, Literal
 
-import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
+import xarray as xr
 from pytensor.tensor import TensorVariable
 
-from pymc_laplace.data.columns import as_coordinate
-from pymc_laplace.models.blueprint import Blueprint, Grouping
-from pymc_laplace.models.design import Recipe, make_recipe
-from pymc_laplace.models.graph_data import add_data
-from pymc_laplace.models.lazy_design import make_design
-from pymc_laplace.models.likelihoods import add_latent, add_likelihood
-from pymc_laplace.models.priors import PRIOR_SCALE, add_coefficients
+from pymc_laplace.models.links import link_named
+from pymc_laplace.models.predictor import build_regression
+from pymc_laplace.models.recipe import make_recipe
+
+type Prior = TensorVariable | Mapping[str, TensorVariable] | Literal["horseshoe"] | xr.DataTree
 
 
 def logistic_model(
@@ -23,7 +20,7 @@ def logistic_model(
     *,
     intercept: bool = True,
     prior_precision: float | None = None,
-    prior: TensorVariable | None = None,
+    prior: Prior | None = None,
     baseline: Hashable | None = None,
     groups: Any = None,
     trials: Any = None,
@@ -37,6 +34,8 @@ def logistic_model(
     X : array, sparse matrix, data frame or str
         Predictors, one row per observation, from NumPy, SciPy, pandas, Polars or Dask. Text and
         categorical columns become dummies. A string is a formula, and `y` is then its data frame.
+        It may have group terms such as ``(1 + x | g)``, smooths ``s(x)``, ``offset(o)``, and
+        ``cbind(successes, failures)`` as its response.
     y : array, str or data frame
         Labels of two classes, or counts of successes if `trials` is given. Here and in the other
         row arguments, a string names a column of the frame, which is then not a predictor.
@@ -44,9 +43,13 @@ def logistic_model(
         Whether to add an intercept. It replaces any column of ones.
     prior_precision : float, optional
         λ in the prior N(0, I/λ) on all of `beta`; 0 is flat. The default prior is weakly
-        informative, and predictions under it do not depend on the columns' units or origins.
-    prior : PyMC distribution, optional
-        A prior made with `.dist()`, which is broadcast to the shape of `beta`.
+        informative, and predictions under it do not depend on the columns' units or origins,
+        nor on the order of a factor's levels.
+    prior : PyMC distribution, dict, "horseshoe" or DataTree, optional
+        A distribution made with `.dist()` is broadcast to the shape of `beta`. A dict gives one
+        for some terms, or for an sd such as "clinic_sd", and leaves the rest their default.
+        "horseshoe" suits many columns of which few matter. An earlier result of the same model
+        makes its posterior the prior, so that these rows are added to its own.
     baseline : label, optional
         The class coded 0. By default the first: in a categorical's order, otherwise sorted.
     groups : str, list of str, array or dict of arrays, optional
@@ -64,7 +67,8 @@ def logistic_model(
         With `beta` (dim "feature", intercept first, in the user's units) and the observed "y".
     """
     rows = {"groups": groups, "trials": trials, "weights": weights, "offset": offset}
-    return _build(make_recipe(X, y, "logit", intercept, baseline, **rows), prior_precision, prior)
+    recipe = make_recipe(X, y, link_named("logit"), intercept, baseline, **rows)
+    return build_regression(recipe, prior_precision, prior)
 
 
 def probit_model(
@@ -74,7 +78,7 @@ def probit_model(
     latent: bool = False,
     intercept: bool = True,
     prior_precision: float | None = None,
-    prior: TensorVariable | None = None,
+    prior: Prior | None = None,
     baseline: Hashable | None = None,
     groups: Any = None,
     trials: Any = None,
@@ -96,14 +100,9 @@ def probit_model(
     pymc.Model
         With `beta`, the observed "y" and, if `latent`, `z` (dim "observation").
     """
-    if latent and (trials is not None or weights is not None):
-        raise ValueError(
-            "latent=True has one z per binary outcome, so it takes neither trials= nor weights=. "
-            "Use latent=False, or repeat the rows."
-        )
     rows = {"groups": groups, "trials": trials, "weights": weights, "offset": offset}
-    recipe = make_recipe(X, y, "probit", intercept, baseline, **rows)
-    return _build(recipe, prior_precision, prior, latent)
+    recipe = make_recipe(X, y, link_named("probit"), intercept, baseline, **rows)
+    return build_regression(recipe, prior_precision, prior, latent)
 
 
 def softmax_model(
@@ -112,7 +111,7 @@ def softmax_model(
     *,
     intercept: bool = True,
     prior_precision: float | None = None,
-    prior: TensorVariable | None = None,
+    prior: Prior | None = None,
     baseline: Hashable | None = None,
     groups: Any = None,
     weights: Any = None,
@@ -131,66 +130,47 @@ def softmax_model(
         With `beta` (dims "feature" and "class", the classes other than the baseline) and the
         observed "y".
     """
-    recipe = make_recipe(X, y, "softmax", intercept, baseline, groups=groups, weights=weights)
-    return _build(recipe, prior_precision, prior)
+    rows = {"groups": groups, "weights": weights}
+    recipe = make_recipe(X, y, link_named("softmax"), intercept, baseline, **rows)
+    return build_regression(recipe, prior_precision, prior)
 
 
-def _build(
-    recipe: Recipe, prior_precision: float | None, prior: Any, latent: bool = False
+def ordinal_model(
+    X: Any,
+    y: Any,
+    *,
+    link: Literal["logit", "probit"] = "logit",
+    latent: bool = False,
+    prior_precision: float | None = None,
+    prior: Prior | None = None,
+    groups: Any = None,
+    weights: Any = None,
+    offset: Any = None,
 ) -> pm.Model:
-    if latent and recipe.request.is_lazy:
-        raise ValueError("latent=True keeps a z for every row, in memory. Use latent=False.")
-    design = make_design(recipe)
-    blueprint = design.blueprint
-    # model=None keeps it from joining a model in context.
-    with pm.Model(coords=_coords(blueprint), model=None) as model:
-        data = {
-            name: add_data(
-                "y_data" if name == "y" else name,
-                values,
-                ("observation", "column")[: values.ndim],
-            )
-            for name, values in design.arrays.items()
-        }
-        beta = add_coefficients(design, prior_precision, prior)
-        eta = beta[0] + _dot(data["X"], beta[1:]) if blueprint.intercept else _dot(data["X"], beta)
-        if blueprint.link == "softmax":
-            eta = pt.concatenate([pt.zeros((eta.shape[0], 1)), eta], axis=1)
-        for group in blueprint.groups:
-            eta += _add_effect(group, blueprint)[data[f"{group.dim}_index"]]
-        if blueprint.has_offset:
-            eta += data["offset"]
-        add_likelihood(blueprint.link, eta, data, recipe.request.is_lazy)
-        if latent:
-            add_latent(eta, data["y"])
-    return blueprint.attach(model)
+    """Build a regression for ordered classes: P(y ≤ k) = F(cutpoint_k − x'β).
 
+    Parameters
+    ----------
+    X, y, prior, groups, weights, offset
+        As in `logistic_model`. The labels are whole numbers, or an ordered categorical.
+    link : {"logit", "probit"}, default "logit"
+        F is the logistic function, which gives proportional odds, or the normal one.
+    latent : bool, default False
+        With "probit", whether to include z ~ N(x'β, 1), which lies between the cutpoints of its
+        row's class, as a variable. The posterior of the others is the same either way.
+    prior_precision : float, optional
+        λ in the prior N(0, I/λ) on `beta`. With 0, the cutpoints' prior is flat too.
 
-def _coords(blueprint: Blueprint) -> dict[str, Any]:
-    outcomes = as_coordinate(blueprint.outcomes)
-    coords = {
-        "feature": blueprint.features,
-        "column": blueprint.encoding.features,
-        "outcome": outcomes,
-    }
-    if blueprint.link == "softmax":
-        coords["class"] = outcomes[1:]
-    return coords | {group.dim: as_coordinate(group.levels) for group in blueprint.groups}
-
-
-def _dot(X: Any, slopes: TensorVariable) -> TensorVariable:
-    if not hasattr(X.type, "format"):
-        return pt.dot(X, slopes)
-    from pytensor.sparse import structured_dot
-
-    return (
-        structured_dot(X, slopes) if slopes.ndim == 2 else structured_dot(X, slopes[:, None])[:, 0]
-    )
-
-
-def _add_effect(group: Grouping, blueprint: Blueprint) -> TensorVariable:
-    sd = pm.HalfNormal(f"{group.dim}_sd", PRIOR_SCALE[blueprint.link])
-    if blueprint.link != "softmax":
-        return pm.Normal(f"{group.dim}_effect", 0.0, sd, dims=group.dim)
-    # Every class has an effect, so that none is special; sd is that of a difference between two.
-    return pm.Normal(f"{group.dim}_effect", 0.0, sd / np.sqrt(2), dims=(group.dim, "outcome"))
+    Returns
+    -------
+    pymc.Model
+        With `beta` (no intercept; a positive coefficient favours the higher classes), `cutpoints`
+        (dim "cutpoint") and the observed "y".
+    """
+    if link not in ("logit", "probit"):
+        raise ValueError(f"link is {link!r}; use 'logit' or 'probit'.")
+    if latent and link != "probit":
+        raise ValueError("latent=True is the latent normal of link='probit'. Use that link.")
+    rows = {"groups": groups, "weights": weights, "offset": offset}
+    recipe = make_recipe(X, y, link_named(f"ordinal {link}"), True, None, **rows)
+    return build_regression(recipe, prior_precision, prior, latent)

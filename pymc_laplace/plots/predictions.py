@@ -1,6 +1,8 @@
 """What a classifier predicts along one predictor, and decides over two."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,11 +10,10 @@ import pymc as pm
 import xarray as xr
 
 from pymc_laplace.data.blocks import row_blocks
-from pymc_laplace.models.blueprint import get_blueprint
 from pymc_laplace.plots.style import GREY, Entries, colour, get_axes, line, marker, plain
 from pymc_laplace.plots.view import View
 from pymc_laplace.posterior.decide import decide
-from pymc_laplace.posterior.marginals import interval_ends, posterior_of
+from pymc_laplace.posterior.marginals import interval_ends
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,16 +39,19 @@ def plot_probability(
     Parameters
     ----------
     idata : xarray.DataTree
-        A fit of the model, by `laplace_fit` or `pymc.sample`.
+        A fit of the model, by `laplace_fit` or `pymc.sample`, or `pymc.sample_prior_predictive`'s
+        draws.
     column : str, optional
         A numeric or categorical column of the data. Not needed if the model has only one.
     model : pymc.Model, optional
-        What a builder returned, by default the model in context.
+        As in `predict_proba`. It is needed for the training rows.
     at : dict, optional
         Values for other columns, grouping factors or ``"offset"``. By default a number is at its
-        median, a category at its most common level, and the group is a new one.
+        median, a category at its most common level, and group effects at zero. A list of values
+        gives a curve for each.
     X : array or data frame, optional
-        Rows that give the ranges and medians, in place of the training rows. Needed with Dask.
+        Rows that give the ranges and medians, in place of the training rows. Needed with Dask,
+        or with no `model`.
     limits : (float, float), optional
         The range of a numeric column, by default that of the data.
     ci_prob : float, default 0.9
@@ -59,25 +63,32 @@ def plot_probability(
     -------
     matplotlib.axes.Axes
     """
-    view = View.of(model, None if column is None else [column], 1, at, X)
-    (column,), blueprint = view.columns, get_blueprint(model)
+    view = View.of(idata, model, None if column is None else [column], 1, at, X)
+    (column,), blueprint = view.columns, view.blueprint
     levels = blueprint.encoding.levels.get(column)
     grid = view.grid(column, limits, 200) if levels is None else levels.to_numpy()
-    p = view.predict(idata, {column: grid}, ci_prob=ci_prob)
     is_binary = len(blueprint.classes) == 2
     classes = blueprint.outcomes[1:] if is_binary else blueprint.classes
+    cases = [(name, case.predict({column: grid}, ci_prob=ci_prob)) for name, case in view.cases()]
     ax = get_axes(ax, (7.4, 4.2))
     entries: Entries = []
-    for position, label in enumerate(classes):
+    for position, ((number, (name, p)), (code, label)) in enumerate(
+        product(enumerate(cases), enumerate(classes))
+    ):
         one = p.isel({"class": blueprint.classes.get_loc(label)})
+        # Of several classes in several cases, colour tells the class and form the case.
+        shade, form = colour(number if is_binary else code), number if name else code
         if levels is None:
-            (artist,) = ax.plot(grid, one, **line(position))
-            ax.fill_between(grid, one.lower, one.upper, color=colour(position), alpha=0.2, lw=0)
+            (artist,) = ax.plot(grid, one, **line(form) | {"color": shade})
+            ax.fill_between(grid, one.lower, one.upper, color=shade, alpha=0.2, lw=0)
         else:
-            x = np.arange(len(grid)) + 0.4 * ((position + 0.5) / len(classes) - 0.5)
-            (artist,) = ax.plot(x, one, linestyle="", **marker(position))
-            ax.vlines(x, one.lower, one.upper, color=colour(position))
-        entries.append((artist, "posterior mean" if is_binary else label))
+            x = np.arange(len(grid)) + 0.4 * ((position + 0.5) / (len(classes) * len(cases)) - 0.5)
+            (artist,) = ax.plot(x, one, linestyle="", **marker(form) | {"color": shade})
+            ax.vlines(x, one.lower, one.upper, color=shade)
+        if is_binary:
+            entries.append((artist, name or f"{'prior' if view.is_prior else 'posterior'} mean"))
+        else:
+            entries.append((artist, f"{label}, {name}" if name else label))
     if levels is not None:
         ax.set_xticks(range(len(grid)), [plain(level) for level in levels])
         ax.set_xlim(-0.5, len(grid) - 0.5)
@@ -124,9 +135,12 @@ def plot_decision_regions(
     from matplotlib.patches import Patch
 
     threshold = interval_ends(ci_prob)[1]
-    view, blueprint = View.of(model, columns, 2, at, X), get_blueprint(model)
+    view = View.of(idata, model, columns, 2, at, X)
+    if len(cases := view.cases()) > 1:
+        raise ValueError("Regions cannot be overlaid. Give one value for each name in at=.")
+    view, blueprint = cases[0][1], view.blueprint
     x, y = np.meshgrid(*(view.grid(name, None, _SIDE) for name in view.columns))
-    best, agreement = _decide_on_grid(idata, view, x.ravel(), y.ravel(), loss)
+    best, agreement = _decide_on_grid(view, x.ravel(), y.ravel(), loss)
     ax = get_axes(ax, (7.4, 4.2))
     entries: Entries = []
     classes = blueprint.classes.tolist()
@@ -172,16 +186,16 @@ def _draw_region(
 
 
 def _decide_on_grid(
-    idata: xr.DataTree, view: View, x: np.ndarray, y: np.ndarray, loss: Any
+    view: View, x: np.ndarray, y: np.ndarray, loss: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each point's best action, and the share of draws under which it is best."""
-    posterior = posterior_of(idata)
+    posterior = view.posterior
     step = max(posterior.sizes["chain"] * posterior.sizes["draw"] // _REGION_DRAWS, 1)
-    thinned = xr.DataTree.from_dict({"posterior": posterior.isel(draw=slice(None, None, step))})
+    thinned = replace(view, posterior=posterior.isel(draw=slice(None, None, step)))
     best, agreement = [], []
     for rows in row_blocks(len(x), 2048):
         varied = dict(zip(view.columns, (x[rows], y[rows]), strict=True))
-        p = view.predict(thinned, varied, return_draws=True)
+        p = thinned.predict(varied, return_draws=True)
         best.append(decide(p, loss)["action"].to_numpy())
         # Under these names `decide` does not average the draws.
         each = decide(p.rename(chain="run", draw="step"), loss)["action"]

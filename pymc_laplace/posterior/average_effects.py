@@ -10,13 +10,7 @@ from pymc_laplace.data.blocks import map_blocks, row_blocks
 from pymc_laplace.data.containers import Matrix
 from pymc_laplace.data.table import Table
 from pymc_laplace.models.blueprint import Blueprint
-from pymc_laplace.models.scores import (
-    BATCH_SIZE,
-    Scores,
-    rarer_probability,
-    read_scores,
-    softmax_probabilities,
-)
+from pymc_laplace.models.scores import BATCH_SIZE, Scores, read_scores
 from pymc_laplace.posterior.changes import Change
 from pymc_laplace.posterior.marginals import SAMPLE_DIMS
 
@@ -84,7 +78,7 @@ class _Average:
     def effects(self, changes: list[Change]) -> np.ndarray:
         """Return the effects as (change, outcome, sample)."""
         encoding, scores = self.blueprint.encoding, self.scores
-        is_linear = encoding.formula_spec is None and self.blueprint.link != "generative"
+        is_linear = encoding.is_additive and not self.blueprint.link.is_generative
         linear = {c for c in changes if is_linear and c.ends is None}
         effects = np.zeros((len(changes), len(self.blueprint.classes), scores.constant.shape[1]))
         slopes = scores.slopes.reshape(-1, *scores.constant.shape)
@@ -106,26 +100,27 @@ class _Average:
             X = self.blueprint.encoding.encode(batch.table.X)
             scores, used = self.scores(X), X != 0
             rarity = used @ (X.shape[0] / np.maximum(np.ones(X.shape[0]) @ used, 1))
-            sd = softmax_probabilities(scores).std(axis=-1).sum(axis=1)
+            sd = self.blueprint.link.probabilities(scores).std(axis=-1).sum(axis=1)
             spreads.append([np.ones(len(sd)), rarity, scores.var(axis=-1).sum(axis=1), sd])
         parts = [part / part.sum() for part in np.hstack(spreads) * self.shares if part.any()]
         return np.mean(parts, axis=0)
 
     def _batches(self) -> Iterator["_Average"]:
-        width = max(len(self.blueprint.features), 16 * len(self.blueprint.classes))
+        width = max(len(self.blueprint.encoding.names), 16 * len(self.blueprint.classes))
         for rows in row_blocks(len(self.table), BATCH_SIZE // width):
             yield replace(self, table=self.table.take(rows), shares=self.shares[rows])
 
     def _difference(self, before: Matrix, after: Matrix, size: np.ndarray) -> np.ndarray:
-        return self._sum(lambda rows: (self.scores(before[rows]), self.scores(after[rows])), size)
+        score = self.scores.on(self.table)
+        return self._sum(lambda rows: (score(before, rows), score(after, rows)), size)
 
     def _gradient(self) -> np.ndarray:
         """Return the mean derivative of probabilities by scores, as (contrast, outcome, sample)."""
-        X = self.blueprint.encoding.encode(self.table.X)
+        X, score = self.blueprint.encoding.encode(self.table.X), self.scores.on(self.table)
 
         def along(nudge: np.ndarray) -> np.ndarray:
             def pair(rows: slice) -> Pair:
-                scores = self.scores(X[rows])
+                scores = score(X, rows)
                 return scores - nudge[:, None], scores + nudge[:, None]
 
             return self._sum(pair, 2 * _NUDGE)
@@ -134,11 +129,10 @@ class _Average:
 
     def _sum(self, pair: Callable[[slice], Pair], size: np.ndarray | float) -> np.ndarray:
         """Average the change in probability between a pair of scores, per `size`."""
-        shifts, weights = self.scores.shifts(self.table), self.shares / size
+        weights = self.shares / size
 
         def block_sum(rows: slice) -> np.ndarray:
-            extras = shifts(rows)
-            before, after = (self._total(sum(extras, s), weights[rows]) for s in pair(rows))
+            before, after = (self._total(scores, weights[rows]) for scores in pair(rows))
             return after - before
 
         blocks = self.scores.blocks(len(self.table))
@@ -149,7 +143,7 @@ class _Average:
     def _total(self, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Return the weighted sum of the rows' probabilities, as (outcome, sample)."""
         if scores.shape[1] > 1:
-            return np.tensordot(weights, softmax_probabilities(scores), axes=1)
-        rarer, is_baseline = rarer_probability(scores[:, 0], self.blueprint.link == "probit")
+            return np.tensordot(weights, self.blueprint.link.probabilities(scores), axes=1)
+        rarer, is_baseline = self.blueprint.link.rarer_probability(scores[:, 0])
         total = np.where(is_baseline, -weights, weights) @ rarer + weights @ is_baseline
         return np.stack([weights.sum() - total, total])

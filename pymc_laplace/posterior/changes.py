@@ -54,15 +54,23 @@ class Change:
         ]
         if self.ends is not None:
             for matrix in matrices:
-                require_finite_matrix(matrix, encoding.features, pd.RangeIndex(len(size)))
+                require_finite_matrix(matrix, encoding.names, pd.RangeIndex(len(size)))
         return matrices[0], matrices[1], size
 
 
 def read_rows(
-    blueprint: Blueprint, X: Any = None, groups: Any = None, offset: Any = None
+    blueprint: Blueprint,
+    X: Any = None,
+    groups: Any = None,
+    offset: Any = None,
+    group_effects: bool = True,
 ) -> tuple[Table, np.ndarray]:
     """Return new rows, or else the training rows, and the share of the data in each."""
-    request = blueprint.training if X is None else prediction_request(blueprint, X, groups, offset)
+    if X is None:
+        request = blueprint.training
+    else:
+        request = prediction_request(blueprint, X, groups, offset, group_effects)
+    blueprint = blueprint if group_effects else blueprint.without_groups()
     if request.is_lazy:
         raise ValueError(
             "This needs rows in memory, not in Dask. Pass a sample of them, such as "
@@ -76,7 +84,7 @@ def read_rows(
     table = replace(table, X=blueprint.encoding.align(table.X))
     if X is not None:
         encoding = blueprint.encoding
-        require_finite_matrix(encoding.encode(table.X), encoding.features, table.index)
+        require_finite_matrix(encoding.encode(table.X), encoding.names, table.index)
     numbers = encode_numbers(table)
     counts = np.ones(len(table)) * numbers.get("weights", 1) * numbers.get("trials", 1)
     return table, counts / counts.sum()
@@ -122,7 +130,8 @@ def find_changes(blueprint: Blueprint, table: Table, columns: Columns) -> list[C
         columns = dict.fromkeys([names] if isinstance(names, str) else names)
     require_predictors(encoding, columns)
     # A column's kind and range are the training data's, however few the new rows are.
-    known = table.X if blueprint.training.is_lazy else encoding.align(blueprint.training.X)
+    training = blueprint.snapshot.request if blueprint.snapshot else None
+    known = table.X if training is None or training.is_lazy else encoding.align(training.X)
     changes: list[Change] = []
     for name, ends in columns.items():
         if ends is None:
@@ -150,8 +159,7 @@ def _natural_changes(X: Predictors, encoding: Encoding, name: str) -> Iterator[C
         yield Change(name, scale=abs(x[0]))
     else:
         change = Change(name, None, (x.min(), x.max()), x.std())
-        factors = (factor for feature in encoding.features for factor in feature.split(":"))
-        if encoding.formula_spec is not None and any(name in f and name != f for f in factors):
+        if any(name in f.columns and not f.is_column for f in encoding.expressions):
             _refuse_jumps(X, encoding, change)
         yield change
 

@@ -8,8 +8,8 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pymc_laplace.models.blueprint import get_blueprint
 from pymc_laplace.models.scores import read_scores
+from pymc_laplace.models.stored import blueprint_of
 from pymc_laplace.posterior.average_effects import average_effects
 from pymc_laplace.posterior.changes import Change, Columns, find_changes, read_rows
 from pymc_laplace.posterior.marginals import SAMPLE_DIMS, interval_ends, posterior_of
@@ -78,14 +78,13 @@ def odds_ratios(
     """Return the factor by which each column multiplies a class's odds against the baseline.
 
     For a column that enters on its own this is exp(β). With interactions, splines or other terms,
-    the ratio differs by row, and the result is its geometric mean over the rows.
+    the ratio differs by row, and the result is its geometric mean over the rows. Group effects are
+    held at zero. For an ordinal model these are the odds of any higher class against the lower.
 
     Parameters
     ----------
-    idata, X, columns, groups, offset, ci_prob
-        As in `marginal_effects`.
-    model : pymc.Model, optional
-        What `logistic_model` or `softmax_model` returned, by default the model in context.
+    idata, X, model, columns, groups, offset, ci_prob
+        As in `marginal_effects`, for a model with the logit or softmax link.
 
     Returns
     -------
@@ -93,23 +92,28 @@ def odds_ratios(
         The posterior ``median`` and the interval's ``lower`` and ``upper`` ends, indexed by
         ``column``, ``change`` and ``class``. The mean of a ratio would be led by its tail.
     """
-    blueprint, ends = get_blueprint(model), interval_ends(ci_prob)
-    if blueprint.link not in ("logit", "softmax"):
+    blueprint, ends = blueprint_of(idata, model), interval_ends(ci_prob)
+    if not blueprint.link.has_odds:
         raise ValueError(
-            f"A {blueprint.link} model has no coefficients in log odds, so no odds ratios. Use "
-            "marginal_effects, or fit logistic_model or softmax_model."
+            f"The {blueprint.link.name} model has no coefficients in log odds, so no odds ratios. "
+            "Use marginal_effects, or fit logistic_model or softmax_model."
         )
-    slopes = read_scores(posterior_of(idata), blueprint, np.random.default_rng(0)).slopes
-    table, shares = read_rows(blueprint, X, groups, offset)
+    # Neither the groups nor the offset changes a ratio, so new rows need not have them.
+    offset = 0.0 if X is not None and offset is None and blueprint.has_offset else offset
+    table, shares = read_rows(blueprint, X, groups, offset, group_effects=False)
+    blueprint = blueprint.without_groups()
+    scores = read_scores(posterior_of(idata), blueprint, np.random.default_rng(0))
     changes = find_changes(blueprint, table, columns)
-    if blueprint.encoding.formula_spec is None:
+    if blueprint.encoding.is_additive:
         # No term joins two columns, so every row has the same ratios.
         table, shares = table.take(slice(1)), np.ones(1)
     moves = []
     for change in changes:
         before, after, size = change.encode(table.X, blueprint.encoding)
         moves.append((after - before).T @ (shares / size))
-    classes = blueprint.outcomes[1:]
+    classes, slopes = blueprint.outcomes[1:], scores.slopes
+    if blueprint.link.is_ordinal:
+        classes, slopes = pd.Index(["higher"]), slopes[:, : scores.constant.shape[1]]
     log_ratios = (np.array(moves) @ slopes).reshape(len(changes) * len(classes), -1)
     with np.errstate(over="ignore"):
         summary = np.exp(np.quantile(log_ratios, [0.5, *ends], axis=1)).T
@@ -124,6 +128,7 @@ def marginal_effects(
     columns: Columns = None,
     groups: Any = None,
     offset: Any = None,
+    group_effects: bool = True,
     ci_prob: float = 0.9,
     max_rows: int | None = 5000,
 ) -> pd.DataFrame:
@@ -140,12 +145,14 @@ def marginal_effects(
         The rows to average over. By default the training rows, each counted by its weight and
         trials, in its own group.
     model : pymc.Model, optional
-        What a builder returned, by default the model in context.
+        As in `predict_proba`. It is needed for the training rows.
     columns : list of str or dict, optional
         The data's columns to report, by default all. A dict may give two values to compare, as in
         ``{"age": (30, 40)}``.
     groups, offset : optional
         Of the rows of `X`, as in `predict_proba`.
+    group_effects : bool, default True
+        False sets every group effect to zero.
     ci_prob : float, default 0.9
         The mass of the equal-tailed credible interval.
     max_rows : int or None, default 5000
@@ -159,10 +166,11 @@ def marginal_effects(
         The posterior ``mean`` and ``sd`` and the interval's ``lower`` and ``upper`` ends, indexed
         by ``column``, ``change`` and ``class``. Of two classes, the baseline is left out.
     """
-    blueprint, ends = get_blueprint(model), interval_ends(ci_prob)
+    blueprint, ends = blueprint_of(idata, model), interval_ends(ci_prob)
     if max_rows is not None and not (isinstance(max_rows, int | np.integer) and max_rows > 0):
         raise ValueError(f"max_rows is {max_rows!r}; use a positive whole number, or None.")
-    table, shares = read_rows(blueprint, X, groups, offset)
+    table, shares = read_rows(blueprint, X, groups, offset, group_effects)
+    blueprint = blueprint if group_effects else blueprint.without_groups()
     changes = find_changes(blueprint, table, columns)
     effects = average_effects(posterior_of(idata), blueprint, table, shares, changes, max_rows)
     classes = blueprint.classes if len(blueprint.classes) > 2 else blueprint.outcomes[1:]

@@ -7,6 +7,9 @@ import pandas as pd
 import xarray as xr
 from scipy import special
 
+from pymc_laplace.models.fingerprint import same_outcomes
+from pymc_laplace.models.stored import stored_fingerprint
+
 
 def model_probabilities(
     fits: Mapping[str, xr.DataTree], prior: Mapping[str, float] | None = None
@@ -59,12 +62,17 @@ def model_probabilities(
 
 def _same_observations(*results: xr.DataTree) -> bool:
     """Compare observed values regardless of their order and, for labels, of their codes."""
-    summaries = []
-    for result in results:
-        observed = result.children.get("observed_data", xr.Dataset()).data_vars.values()
-        values = np.concatenate([np.empty(0), *(v.to_numpy().ravel() for v in observed)])
-        distinct, counts = np.unique(values, return_counts=True)
-        are_codes = np.array_equal(distinct, np.arange(len(distinct)))
-        summaries.append(np.sort(counts if are_codes else values))
-    first, second = summaries
+    fingerprints = [found for found in map(stored_fingerprint, results) if found is not None]
+    if len(fingerprints) == len(results):
+        return same_outcomes(*fingerprints)
+    first, second = map(_observed_values, results)
     return first.shape == second.shape and np.allclose(first, second, atol=0, equal_nan=True)
+
+
+def _observed_values(result: xr.DataTree) -> np.ndarray:
+    observed = result.children.get("observed_data", xr.Dataset()).data_vars.values()
+    if not observed and (fingerprint := stored_fingerprint(result)):
+        return np.sort([*fingerprint["counts"], *fingerprint.get("predictors", [])])
+    values = np.concatenate([np.empty(0), *(v.to_numpy().ravel() for v in observed)])
+    distinct, counts = np.unique(values, return_counts=True)
+    return np.sort(counts if np.array_equal(distinct, np.arange(len(distinct))) else values)

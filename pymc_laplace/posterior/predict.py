@@ -12,15 +12,10 @@ from pymc_laplace.data.blocks import map_blocks, row_blocks
 from pymc_laplace.data.columns import as_coordinate, examples
 from pymc_laplace.data.moments import require_finite_matrix
 from pymc_laplace.data.partitions import block_sizes, join, split
-from pymc_laplace.data.table import Request, Table, make_request, read_table
-from pymc_laplace.models.blueprint import Blueprint, get_blueprint
-from pymc_laplace.models.scores import (
-    BATCH_SIZE,
-    Scores,
-    rarer_probability,
-    read_scores,
-    softmax_probabilities,
-)
+from pymc_laplace.data.table import Request, Table, is_reference, make_request, read_table
+from pymc_laplace.models.blueprint import Blueprint
+from pymc_laplace.models.scores import BATCH_SIZE, Scores, read_scores
+from pymc_laplace.models.stored import blueprint_of
 from pymc_laplace.posterior.marginals import interval_ends, posterior_of
 
 
@@ -31,6 +26,7 @@ def predict_proba(
     model: pm.Model | None = None,
     groups: Any = None,
     offset: Any = None,
+    group_effects: bool = True,
     ci_prob: float | None = None,
     return_draws: bool = False,
     random_seed: int | np.random.Generator | None = None,
@@ -42,13 +38,17 @@ def predict_proba(
     idata : DataTree
         A fit of the model, by `laplace_fit` or `pm.sample`.
     X : array, sparse matrix or data frame, optional
-        New rows, by default those that the model was built with. A frame is matched by column
-        name and an array by position. A Dask collection gives a lazy result.
+        New rows. A frame is matched by column name and an array by position. A Dask collection
+        gives a lazy result. By default, the rows that `model` was built with.
     model : pymc.Model, optional
-        What a builder returned, by default the model in context. It is not changed.
+        What a builder returned, by default the model in context. It is checked against the fit.
+        A result of `laplace_fit` needs none to predict new rows.
     groups, offset : optional
         As in the builder. Needed only if the model has them and they were not named columns.
         An unseen group draws a new effect from the distribution of effects.
+    group_effects : bool, default True
+        False sets every group effect to zero, which predicts for a typical group of the
+        population. The groups' columns are then not needed.
     ci_prob : float, optional
         Add the equal-tailed credible interval of this mass, as coordinates "lower" and "upper".
     return_draws : bool, default False
@@ -62,12 +62,24 @@ def predict_proba(
         With dims ("observation", "class"), after "chain" and "draw" if `return_draws`. The
         observations keep a pandas frame's index.
     """
-    blueprint = get_blueprint(model)
+    posterior, blueprint = posterior_of(idata), blueprint_of(idata, model)
+    request = prediction_request(blueprint, X, groups, offset, group_effects)
+    blueprint = blueprint if group_effects else blueprint.without_groups()
+    return predict_rows(posterior, blueprint, request, ci_prob, return_draws, random_seed)
+
+
+def predict_rows(
+    posterior: xr.Dataset,
+    blueprint: Blueprint,
+    request: Request,
+    ci_prob: float | None = None,
+    return_draws: bool = False,
+    random_seed: int | np.random.Generator | None = None,
+) -> xr.DataArray:
+    """Do the work of `predict_proba`, once its model and rows have been found."""
     ends = None if ci_prob is None else interval_ends(ci_prob)
-    posterior = posterior_of(idata)
     scores = read_scores(posterior, blueprint, np.random.default_rng(random_seed))
     predictor = Predictor(blueprint.without_data(), scores, ends, return_draws)
-    request = prediction_request(blueprint, X, groups, offset)
     coords: dict[str, Any] = {"class": as_coordinate(blueprint.classes)}
     if request.is_lazy:
         partitions = split(request, blueprint.encoding.columns)
@@ -110,7 +122,7 @@ class Predictor:
         """Predict in-memory rows, never holding more than a block of rows by draws."""
         table = read_table(request)
         result = np.empty((len(table), *self.row_shape))
-        width = max(len(self.blueprint.features), 16)
+        width = max(len(self.blueprint.encoding.names), 16)
         for rows in row_blocks(len(table), BATCH_SIZE // width):
             self._predict_batch(table.take(rows), table.index[rows], result[rows], threads)
         return result
@@ -118,23 +130,20 @@ class Predictor:
     def _predict_batch(self, table: Table, index: pd.Index, out: np.ndarray, threads: bool) -> None:
         blueprint = self.blueprint
         X = blueprint.encoding.encode(table.X)
-        require_finite_matrix(X, blueprint.encoding.features, index)
-        shifts = self.scores.shifts(table)
+        require_finite_matrix(X, blueprint.encoding.names, index)
+        score = self.scores.on(table)
         # The position among the outcomes, which start with the baseline, of each class.
         order = blueprint.outcomes.get_indexer(blueprint.classes)
 
         def predict_block(rows: slice) -> None:
-            scores = self.scores(X[rows])
-            for shift in shifts(rows):
-                scores += shift
-            out[rows] = self._probabilities(scores)[:, order]
+            out[rows] = self._probabilities(score(X, rows))[:, order]
 
         map_blocks(predict_block, self.scores.blocks(len(table)), threads)
 
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:
         if scores.shape[1] > 1:
-            return self._summarise(softmax_probabilities(scores))
-        draws, is_baseline = rarer_probability(scores[:, 0], self.blueprint.link == "probit")
+            return self._summarise(self.blueprint.link.probabilities(scores))
+        draws, is_baseline = self.blueprint.link.rarer_probability(scores[:, 0])
         rarer = self._summarise(draws)
         other = 1 - rarer
         if self.ends is not None:
@@ -151,12 +160,16 @@ class Predictor:
         return np.concatenate([centre, np.moveaxis(ends, 0, -1)], axis=-1)
 
 
-def prediction_request(blueprint: Blueprint, X: Any, groups: Any, offset: Any) -> Request:
+def prediction_request(
+    blueprint: Blueprint, X: Any, groups: Any, offset: Any, group_effects: bool = True
+) -> Request:
     """Find the rows' groups and offset: as given, or else where they were in training."""
-    training = blueprint.training
+    training = blueprint.training if X is None else blueprint.sources
+    if not group_effects:
+        blueprint, groups = blueprint.without_groups(), {}
 
     def inherit(source: Any, what: str) -> Any:
-        if X is None or np.isscalar(source):
+        if X is None or is_reference(source):
             return source
         raise ValueError(f"The model was built with an array of {what}, so pass {what}= for X too.")
 
@@ -169,7 +182,7 @@ def prediction_request(blueprint: Blueprint, X: Any, groups: Any, offset: Any) -
     rows = training.X if X is None else X
     request = make_request(_as_rows(rows, blueprint), groups, offset=offset)
 
-    names = list(training.groups)
+    names = [group.name for group in blueprint.groups]
     if set(request.groups) == set(names):
         return request
     if len(request.groups) != len(names) or set(request.groups) & set(names):

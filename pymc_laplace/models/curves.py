@@ -1,0 +1,145 @@
+"""The two distribution functions behind the links, for graphs and for NumPy."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, override
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.builders import SymbolicOp
+from pytensor.tensor import TensorVariable
+from scipy import special
+
+from pymc_laplace.backend.special import log_ndtr
+
+# exp(-40) is lost beside 1, and far beyond it the derivatives of log(1 - exp(x)) overflow.
+_NEGLIGIBLE = -40.0
+
+
+class LogIntervalProbability(SymbolicOp):
+    """log(F(upper) - F(lower)) for finite ends. It is concave in the two (Pratt, 1981)."""
+
+    inline = True
+
+    @staticmethod
+    def log_density(x: TensorVariable) -> TensorVariable:
+        """Return log F'(x)."""
+        raise NotImplementedError
+
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[TensorVariable]:
+        """Divide the density at each end by the probability, in logs."""
+        lower, upper = (cotangents[0] * pt.exp(self.log_density(x) - outputs[0]) for x in inputs)
+        return [-lower, upper]
+
+
+class LogLogisticInterval(LogIntervalProbability):
+    """The interval's log probability under the standard logistic distribution."""
+
+    @staticmethod
+    def log_density(x: TensorVariable) -> TensorVariable:
+        """Return the log of σ(x) σ(-x)."""
+        return x - 2 * pt.softplus(x)
+
+    def build_inner_graph(self, lower: TensorVariable, upper: TensorVariable) -> list:
+        """Use σ(b) - σ(a) = σ(b) σ(-a) (1 - exp(a - b))."""
+        gap = pt.log(-pt.expm1(pt.maximum(lower - upper, _NEGLIGIBLE)))
+        return [gap - pt.softplus(-upper) - pt.softplus(lower)]
+
+
+class LogNormalInterval(LogIntervalProbability):
+    """The interval's log probability under the standard normal distribution."""
+
+    @staticmethod
+    def log_density(x: TensorVariable) -> TensorVariable:
+        """Return log φ(x)."""
+        return -(pt.sqr(x) + math.log(2 * math.pi)) / 2
+
+    def build_inner_graph(self, lower: TensorVariable, upper: TensorVariable) -> list:
+        """Mirror the interval into the lower tail, where log Φ keeps its precision."""
+        high, low = log_ndtr(pt.minimum(upper, -lower)), log_ndtr(pt.minimum(lower, -upper))
+        return [high + pt.log(-pt.expm1(pt.maximum(low - high, _NEGLIGIBLE)))]
+
+
+class Curve(ABC):
+    """A distribution function F that is symmetric about zero."""
+
+    name: str
+    #: The prior sd of a standardised coefficient.
+    prior_scale: float
+    #: The largest size of the third derivative of F.
+    roughness: float
+    log_interval: type[LogIntervalProbability]
+
+    @abstractmethod
+    def log_cdf(self, x: TensorVariable) -> TensorVariable:
+        """Return log F(x) in a graph."""
+
+    @abstractmethod
+    def noise(self, size: Any, rng: Any) -> tuple[Any, TensorVariable]:
+        """Return the next generator and draws from F, in a graph."""
+
+    @abstractmethod
+    def cdf(self, x: np.ndarray) -> np.ndarray:
+        """Overwrite x with F(x)."""
+
+    @abstractmethod
+    def derivatives(self, x: np.ndarray) -> list[np.ndarray]:
+        """Return F(x) and its first three derivatives."""
+
+
+class Logistic(Curve):
+    """The curve of the logit link."""
+
+    name = "logit"
+    prior_scale = 2.5  # as in rstanarm
+    roughness = 1 / 8
+    log_interval = LogLogisticInterval
+
+    @override
+    def log_cdf(self, x: TensorVariable) -> TensorVariable:
+        return -pt.softplus(-x)
+
+    @override
+    def noise(self, size: Any, rng: Any) -> tuple[Any, TensorVariable]:
+        return pt.random.logistic(0.0, 1.0, size=size, rng=rng, return_next_rng=True)
+
+    @override
+    def cdf(self, x: np.ndarray) -> np.ndarray:
+        # Several times faster than scipy's expit; overflow gives the right limit.
+        with np.errstate(over="ignore"):
+            np.exp(np.negative(x, out=x), out=x)
+        x += 1
+        return np.reciprocal(x, out=x)
+
+    @override
+    def derivatives(self, x: np.ndarray) -> list[np.ndarray]:
+        p = self.cdf(x.copy())
+        density = p * (1 - p)
+        return [p, density, density * (1 - 2 * p), density * (1 - 6 * density)]
+
+
+class Normal(Curve):
+    """The curve of the probit link."""
+
+    name = "probit"
+    # A probit coefficient is about 1.6 times smaller than the logit one of the same curve.
+    prior_scale = 2.5 / 1.6
+    roughness = 0.4
+    log_interval = LogNormalInterval
+
+    @override
+    def log_cdf(self, x: TensorVariable) -> TensorVariable:
+        return log_ndtr(x)
+
+    @override
+    def noise(self, size: Any, rng: Any) -> tuple[Any, TensorVariable]:
+        return pt.random.normal(0.0, 1.0, size=size, rng=rng, return_next_rng=True)
+
+    @override
+    def cdf(self, x: np.ndarray) -> np.ndarray:
+        return special.ndtr(x, out=x)
+
+    @override
+    def derivatives(self, x: np.ndarray) -> list[np.ndarray]:
+        density = np.exp(-(x**2) / 2) / math.sqrt(2 * math.pi)
+        return [special.ndtr(x), density, -x * density, (x**2 - 1) * density]
