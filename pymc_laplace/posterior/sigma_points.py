@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 # A second set of points, of no weight, is this much farther out: in any direction, about as far as
 # the farthest draw. A function that is not smooth across the draws shows it there.
@@ -45,7 +44,7 @@ def sigma_points(arrays: Sequence[np.ndarray]) -> SigmaPoints | None:
 
     # Turned at random, so that no direction of interest lies along a single pair.
     pairs = max(len(lengths), _FEWEST_PAIRS)
-    turn = stats.ortho_group.rvs(pairs, random_state=0)[: len(lengths)]
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(pairs, len(lengths)))).Q.T
     steps = np.where(np.isinf(sd), 0, sd) * (axes * lengths) @ turn * np.sqrt(pairs)
     steps = np.kron([1, -1, _STRETCH, -_STRETCH], steps)
     points = np.split(mean + steps, np.cumsum(sizes)[:-1])
