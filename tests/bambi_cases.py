@@ -138,14 +138,14 @@ TERMS = {
     "centred_groups": model("grouped ~ x + (1 | g)", noncentered=False),
     "ordinal_groups": model("grade ~ x + (1 | g)", "cumulative"),
     "categorical_groups": model("label ~ x + (1 | h)", "categorical"),
-    "hsgp": model("wave ~ hsgp(t, m=10, c=2)"),
+    "hsgp": model("wave ~ hsgp(t, m=10, c=2)", alias={"hsgp(t, m=10, c=2)": "curve"}),
     "distributional": model(["fan ~ x", "sigma ~ x"], alias={"mu": {"mu": "mean", "x": "slope"}}),
     "distributional_zeros": model(["some_count ~ x", "psi ~ x"], "zero_inflated_poisson"),
     "distributional_groups": model(["grouped ~ x + (1 | g)", "sigma ~ (1 | h)"]),
 }
 CASES = FAMILIES | TERMS
 # nutpie splits the names of dims at their commas.
-WITHOUT_NUTPIE = {"dirichlet_multinomial", "multinomial", "spline", "hsgp", "truncated"}
+WITHOUT_NUTPIE = {"dirichlet_multinomial", "multinomial", "spline", "truncated"}
 
 
 def hsgp_works():

@@ -37,12 +37,16 @@ def race_nuts(name, build, options, target):
     measure.timed(lambda: default_fit(build()))
     ours, fit = options.time(lambda: default_fit(build()))
     theirs, reference = time_nuts(build, options)
+    return theirs / ours, race(name, ours, "nutpie", theirs, target, agreement(fit, reference))
+
+
+def agreement(fit, reference, peer="nutpie"):
     errors = pml.compare_posteriors({"ours": fit}, reference)
     note = (
         f"mean {errors['mean_error'].abs().max():.2f} sd "
-        f"(nutpie's MCSE {errors['mcse_mean'].max():.2f}), "
+        f"({peer}'s MCSE {errors['mcse_mean'].max():.2f}), "
         f"sd {(errors['sd_ratio'] - 1).abs().max():.0%}; {describe_fit(fit)}"
     )
     if divergences := int(reference["sample_stats"]["diverging"].sum()):
-        note += f"; nutpie had {divergences} divergences"
-    return theirs / ours, race(name, ours, "nutpie", theirs, target, note)
+        note += f"; {peer} had {divergences} divergences"
+    return note
