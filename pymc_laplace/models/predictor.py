@@ -60,7 +60,7 @@ def build_regression(
             # Sized by the predictor, so that new rows need no new labels.
             options = (blueprint.link, *given)
             rv = OutcomeRV.make(eta, *given.values(), options=options, size=eta.shape[:1])
-            model.register_rv(rv, "y", observed=data["y"], dims="observation")
+            model.register_rv(rv, "y", observed=data["y"], dims=("observation",))
         if latent:
             _add_latent(eta, data["y"], parameters.cutpoints)
     return blueprint.attach(model)

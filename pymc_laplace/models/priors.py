@@ -203,5 +203,7 @@ def _add_cutpoints(blueprint: Blueprint, shift: Any, flat: bool) -> TensorVariab
         return pm.Flat("cutpoints", dims="cutpoint", **options)
     rv = SortedNormalRV.make(np.float64(blueprint.link.curve.prior_scale), options=(count,))
     model = pm.modelcontext(None)
-    centred = model.register_rv(rv, "centred_cutpoints", dims="cutpoint", default_transform=ordered)
+    centred = model.register_rv(
+        rv, "centred_cutpoints", dims=("cutpoint",), default_transform=ordered
+    )
     return pm.Deterministic("cutpoints", centred + shift, dims="cutpoint")
