@@ -91,7 +91,7 @@ def _split_dims(op: Any, site: Site) -> Kernel | None:
 @_register(CAReduce, ptm.Sum, ptm.Prod, ptm.Max, ptm.Min, ptm.All, ptm.Any)
 def _reduce(op: Any, site: Site) -> Kernel | None:
     (shape,) = site.shapes
-    axes = tuple(range(len(shape)) if op.axis is None else sorted(op.axis))
+    axes = tuple(range(len(shape)) if op.axis is None or not shape else sorted(op.axis))
     core = tuple(size for axis, size in enumerate(shape) if axis not in axes)
     length = math.prod(shape[axis] for axis in axes)
     if length == 1:

@@ -1,7 +1,7 @@
 """A record of NumPy calls, which simplifies elementwise arithmetic as it is written."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import itemgetter, methodcaller
 from typing import Any
 
@@ -12,13 +12,17 @@ from pymc_laplace.backend import elementwise
 from pymc_laplace.backend.slots import Kernel, Slot, batched, constant, expanded, working_dtype
 
 
-def broadcast_kernel(core: Sequence[int], batch_ndim: int) -> Kernel:
-    """Return the kernel that broadcasts a variable to a shape."""
+def _broadcast_kernel(source: Slot, core: tuple[int, ...], batch_ndim: int) -> Kernel:
+    if (ones := len(core) - len(source.shape)) and core == (1,) * ones + source.shape:
+        return Kernel(itemgetter((None,) * ones), moves=True, cost=0, calls=0.3)
 
     def apply(x: np.ndarray) -> np.ndarray:
         return expanded(x, (*core, *x.shape[x.ndim - batch_ndim :]))
 
     return Kernel(apply, moves=True, cost=0, calls=3)
+
+
+_common_shape = lru_cache(1024)(np.broadcast_shapes)
 
 
 def number(slot: Slot) -> float | None:
@@ -60,7 +64,7 @@ class Tape:
 
     def compact(self, slot: Slot) -> Slot:
         """Undo any broadcasting, so that repeated elements are computed once."""
-        if slot not in self._sources and not slot.varies and slot.size > 1:
+        if slot not in self._sources and not slot.varies and slot.shape and slot.size:
             if (only := number(slot)) is not None:
                 self._sources[slot] = constant(np.asarray(only, slot.value.dtype))
             elif 0 in slot.value.strides:
@@ -74,10 +78,10 @@ class Tape:
         """Broadcast a slot against shapes."""
         if all(shape == slot.shape for shape in shapes):
             return slot
-        shape = np.broadcast_shapes(slot.shape, *shapes)
+        shape = _common_shape(slot.shape, *shapes)
         key = ("broadcast", source := self.compact(slot), shape)
         if shape != slot.shape and key not in self._seen:
-            self._seen[key] = self.call(broadcast_kernel(shape, self.batch_ndim), [source])
+            self._seen[key] = self.call(_broadcast_kernel(source, shape, self.batch_ndim), [source])
             self._sources[self._seen[key]] = source
         return slot if shape == slot.shape else self._seen[key]
 

@@ -20,7 +20,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, ScalarFromTensor, TensorFromScalar
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
@@ -131,6 +131,8 @@ class Tracer(Tape):
             return [self.select(arguments[0], a, b) for a, b in pairs] if alike else None
         if isinstance(op, Alloc) and not any(slot.varies for slot in arguments[1:]):
             return [self.broadcast(arguments[0], tuple(int(s.value) for s in arguments[1:]))]
+        if type(op) is DimShuffle and op.is_left_expand_dims:
+            return [self.broadcast(arguments[0], (1,) * node.outputs[0].type.ndim)]
         if isinstance(op, Scan):
             return loops.lower_scan(self, node, arguments)
         if isinstance(op, RandomVariable):

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.graph.traversal import ancestors
 
 from pymc_laplace.backend.program import Program
+from pymc_laplace.errors import LaplaceError
 from pymc_laplace.graph.model import ModelGraph
-from pymc_laplace.truncated import truncated_normal
+from pymc_laplace.graph.start import seeded
 
 # Elements of the widest intermediate array in one block of draws.
 _BLOCK_ELEMENTS = 2_000_000
@@ -29,35 +28,26 @@ def select_variables(model: Any, var_names: Sequence[str] | None) -> list[Any]:
 def named_draws(
     graph: ModelGraph, variables: Sequence[Any], points: np.ndarray, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    """Compute the variables at each point, with the draw as the first axis."""
-    needed = set(ancestors(variables))
-    examples, leaves = graph.examples(), []
-    for rv in (rv for rv in graph.leaves if rv in needed):
-        size, parameters = rv.owner.inputs[1], rv.owner.op.dist_params(rv.owner)
-        shape = [size] if isinstance(size.type, pt.TensorType) else []
-        program = Program(graph.examples(), graph.data, graph.express([*parameters, *shape]))
-        outputs = program(*graph.examples().values())
-        core = np.broadcast_shapes(*program.shapes[:4], *(tuple(s[:, 0]) for s in outputs[4:]))
-        value = pt.TensorType("float64", core)(rv.name)
-        graph.bind(rv, value)
-        examples[value] = np.ones((*core, 2))
-        leaves.append((program, core))
-    program = Program(examples, graph.data, graph.express(variables))
+    """Compute the variables at each point, with the draw as the first axis.
 
+    The graph's leaves, and any random variable inside a Deterministic, are drawn given the point.
+    """
+    outputs = graph.express(variables)
+    try:
+        program = Program(graph.examples(), graph.data | seeded(outputs, rng), outputs)
+    except NotImplementedError as error:
+        raise LaplaceError(
+            f"A variable that is drawn after the fit has no sampler ({error}). Give it a `random` "
+            "function, or leave it out of var_names."
+        ) from error
     count = points.shape[1]
     draws = {
         variable.name: np.empty((count, *shape), variable.type.dtype)
         for variable, shape in zip(variables, program.shapes, strict=True)
     }
-    widths = [program.width, graph.size, *(np.prod(core, dtype=int) for _, core in leaves)]
-    step = max(1, _BLOCK_ELEMENTS // max(widths))
+    step = max(1, _BLOCK_ELEMENTS // max(program.width, graph.size))
     for start in range(0, count, step):
-        inputs = graph.split(points[:, start : start + step])
-        batch = inputs[0].shape[-1]
-        drawn = []
-        for leaf, core in leaves:
-            mu, *others = leaf.in_chunks(*inputs)[:4]
-            drawn.append(truncated_normal(rng, np.broadcast_to(mu, (*core, batch)), *others))
-        for output, values in zip(draws.values(), program.in_chunks(*inputs, *drawn), strict=True):
+        computed = program.in_chunks(*graph.split(points[:, start : start + step]))
+        for output, values in zip(draws.values(), computed, strict=True):
             output[start : start + step] = np.moveaxis(values, -1, 0)
     return draws

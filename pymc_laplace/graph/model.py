@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.continuous import TruncatedNormalRV
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
 from pymc.util import get_transformed_name
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.basic import MvNormalRV
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.xtensor.basic import xtensor_from_tensor
 
+from pymc_laplace.compat import building_graphs, own_log_density
 from pymc_laplace.errors import LaplaceError
 from pymc_laplace.graph import roles
-from pymc_laplace.graph.rewrites import freeze, rebuild, stabilise
+from pymc_laplace.graph.leaves import find_leaves
+from pymc_laplace.graph.rewrites import freeze, op_of, rebuild, stabilise
 from pymc_laplace.graph.start import as_tensors, check_model, starting_values
 
 
@@ -29,23 +33,6 @@ class Block:
     input: Any
     start: np.ndarray
     at: slice
-
-
-def truncated_leaves(model: pm.Model) -> list[Any]:
-    """Return the latent truncated normals that no density depends on, like a probit's `z`.
-
-    Each integrates to one, so it is left out of the fit and drawn afterwards.
-    """
-    free = set(model.free_RVs)
-    inputs = [variable for rv in model.basic_RVs for variable in rv.owner.inputs]
-    used = set(ancestors(inputs + model.potentials))
-    return [
-        rv
-        for rv in model.free_RVs
-        if isinstance(rv.owner.op, TruncatedNormalRV)
-        and rv not in used
-        and free.intersection(ancestors(rv.owner.inputs))
-    ]
 
 
 class ModelGraph:
@@ -65,6 +52,7 @@ class ModelGraph:
         The names of the effects to integrate out, or None to find them.
     """
 
+    @building_graphs()
     def __init__(
         self,
         model: pm.Model,
@@ -75,7 +63,7 @@ class ModelGraph:
     ) -> None:
         check_model(model)
         self.model = model
-        self.leaves = truncated_leaves(model)
+        self.leaves = find_leaves(model)
         rvs = [rv for rv in model.free_RVs if rv not in self.leaves]
         self.transforms = {rv: model.rvs_to_transforms[rv] for rv in rvs}
         if not transformed:
@@ -106,6 +94,10 @@ class ModelGraph:
         self._values = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
         self._stand_ins: dict[Any, Any] = {}
         self._frozen = {variable: variable for variable in self.inputs}
+        self._has_dims = any(hasattr(v.type, "dims") for v in ancestors(_all_variables(model)))
+        if not self._has_dims:
+            observed = freeze(list(self._values.values()), self._frozen, self.data)
+            self._frozen |= dict(zip(self._values, observed, strict=True))
         densities = {}
         for rv in rvs:
             value = next(block.input for block in self.blocks if block.rv is rv)
@@ -119,38 +111,68 @@ class ModelGraph:
 
     def bind(self, rv: Any, value: Any) -> None:
         """Let a tensor stand for a random variable's transformed value."""
-        model_value = self.model.rvs_to_values[rv] if self.transforms.get(rv) else rv
-        self._values[rv] = model_value.type(name=rv.name)
-        dims = getattr(rv.type, "dims", None)
-        self._stand_ins[self._values[rv]] = (
-            value if dims is None else xtensor_from_tensor(value, dims)
-        )
+        transform = self.transforms.get(rv)
+        model_value = self.model.rvs_to_values[rv] if transform else rv
+        self._values[rv] = stand_in = model_value.type(name=rv.name)
+        value, dims = value.astype(stand_in.type.dtype), getattr(stand_in.type, "dims", None)
+        self._stand_ins[stand_in] = value if dims is None else xtensor_from_tensor(value, dims)
+        if not self._has_dims:
+            natural = transform.backward(stand_in, *rv.owner.inputs) if transform else stand_in
+            (self._frozen[rv],) = self._freeze([natural.astype(rv.type.dtype)])
 
+    @building_graphs()
     def express(self, variables: Sequence[Any]) -> list[Any]:
         """Write model variables in terms of the inputs."""
-        graphs = replace_rvs_by_values(
-            list(variables), rvs_to_values=self._values, rvs_to_transforms=self.transforms
-        )
-        return self._freeze(graphs)
+        if self._has_dims:
+            variables = replace_rvs_by_values(
+                list(variables), rvs_to_values=self._values, rvs_to_transforms=self.transforms
+            )
+        return self._freeze(variables)
 
     def _freeze(self, graphs: Sequence[Any]) -> list[Any]:
-        if any(hasattr(v.type, "dims") for v in [*self._stand_ins, *graphs]):
-            return freeze(
-                as_tensors(rebuild(graphs, dict(self._stand_ins))), self._frozen, self.data
-            )
-        self._frozen |= self._stand_ins
-        return freeze(as_tensors(graphs), self._frozen, self.data)
+        if self._has_dims:
+            graphs = as_tensors(rebuild(graphs, dict(self._stand_ins)))
+        else:
+            self._frozen |= self._stand_ins
+        return freeze(graphs, self._frozen, self.data)
 
     def _terms(self, rvs: list[Any], densities: dict) -> tuple[dict[str, Any], dict[str, Any]]:
         model = self.model
         derived = [rv for rv in rvs if rv not in densities] + model.observed_RVs
-        terms = transformed_conditional_logp(
-            derived, rvs_to_values=self._values, rvs_to_transforms=self.transforms
+        terms = self._direct_terms(derived) or self._freeze(
+            transformed_conditional_logp(
+                derived, rvs_to_values=self._values, rvs_to_transforms=self.transforms
+            )
         )
-        terms = [*self._freeze(terms), *self.express(model.potentials), *densities.values()]
+        terms = [*terms, *self.express(model.potentials), *densities.values()]
         names = [v.name for v in [*derived, *model.potentials, *densities]]
         by_name = dict(zip(names, stabilise(terms, self.inputs), strict=True))
+        if random := [name for name, term in by_name.items() if _is_random(term)]:
+            raise LaplaceError(
+                f"{', '.join(random)} depends on a random variable that is not in the model, so "
+                "its density changes at every evaluation. Give that variable a name."
+            )
         return {rv.name: by_name.pop(rv.name) for rv in rvs}, by_name
+
+    def _direct_terms(self, rvs: list[Any]) -> list[Any] | None:
+        """Ask each distribution for its density, if PyMC's slow derivation would do no more."""
+        if self._has_dims or not all(map(_is_elementary, rvs)):
+            return None
+        terms = []
+        for rv in rvs:
+            try:
+                term = own_log_density(rv, rv)
+            except NotImplementedError:
+                return None
+            if transform := self.transforms.get(rv):
+                jacobian = transform.log_jac_det(self._values[rv], *rv.owner.inputs)
+                if jacobian.ndim > term.ndim:
+                    return None
+                extra = tuple(range(jacobian.ndim, term.ndim))
+                term = (term.sum(extra) if extra else term) + jacobian
+            terms.append(term)
+        terms = self._freeze(terms)
+        return None if any(map(_is_random, terms)) else terms
 
     def split(self, points: np.ndarray) -> list[np.ndarray]:
         """Turn flat points, one per column, into the inputs of a program."""
@@ -166,6 +188,24 @@ class ModelGraph:
         """Count the entries of the flat vector that belong to these variables."""
         chosen = set(rvs)
         return sum(block.start.size for block in self.blocks if block.rv in chosen)
+
+
+def _all_variables(model: pm.Model) -> list[Any]:
+    return model.basic_RVs + model.potentials + model.deterministics
+
+
+def _is_elementary(rv: Any) -> bool:
+    """Tell whether a variable has one of PyMC's own distributions, and is not built from others."""
+    op = rv.owner.op
+    module = type(op).__module__.removeprefix("pymc.distributions.")
+    listed = module in ("pytensor.tensor.random.basic", "continuous", "discrete", "multivariate")
+    # PyMC's derivation spots a normal that is given by its precision.
+    return listed and not isinstance(op, MvNormalRV)
+
+
+def _is_random(term: Any) -> bool:
+    shapes = [v for v in ancestors([term]) if isinstance(op_of(v), Shape | Shape_i)]
+    return any(isinstance(v.type, RandomType) for v in ancestors([term], blockers=shapes))
 
 
 def _named(rvs: list[Any], latent: Sequence[str] | None) -> list[Any] | None:

@@ -91,6 +91,10 @@ def find_rows(term: Any, inputs: Sequence[Any], data: Mapping[Any, Any]) -> RowS
     return RowStructure(splitter.rows, output, splitter.predictors, splitter.columns, rest)
 
 
+def _has_unknown_shape(node: Any) -> bool:
+    return any(None in getattr(variable.type, "shape", ()) for variable in node.inputs)
+
+
 def _is_minus_infinity(variable: Any) -> bool:
     return isinstance(variable, Constant) and bool(np.all(variable.data == -np.inf))
 
@@ -116,7 +120,7 @@ class _Splitter:
         if variable not in self._done:
             if None in variable.type.shape:
                 raise _NotRowwiseError
-            self._done[variable] = self._translate(variable)
+            self._done[variable] = self._translate(variable).astype(variable.type.dtype)
         return self._done[variable]
 
     def _has_rows(self, variable: Any) -> bool:
@@ -143,18 +147,24 @@ class _Splitter:
             self.columns[column] = value
             return column
         if not has_rows:
-            shared = self._predictor([Piece(variable.astype("float64"))], variable.type.shape)
-            return shared.astype(variable.type.dtype)
+            return self._predictor([Piece(variable.astype("float64"))], variable.type.shape)
         shape = (1, *variable.type.shape[1:])
+        if variable.owner and _has_unknown_shape(variable.owner):
+            return self._opaque(variable)
         if piece := self._piece(variable):
             return self._predictor([piece], shape)
         if isinstance(op_of(variable), ps.Add):
-            return self._sum(variable.owner.inputs, shape)
+            return self._sum(self._summands(variable), shape)
         if variable.owner and (result := self._rowwise(variable.owner)) is not None:
             return result
+        return self._opaque(variable)
+
+    def _opaque(self, variable: Any) -> Any:
+        """Take a variable whose rows cannot be computed alone as a predictor in itself."""
         if variable in self.lazy or not variable.type.dtype.startswith("float"):
             raise _NotRowwiseError
         self.used_identity = True
+        shape = (1, *variable.type.shape[1:])
         return self._predictor([Piece(variable, np.arange(self.rows))], shape)
 
     def _predictor(self, pieces: list[Piece], shape: tuple[int, ...]) -> Any:
@@ -162,11 +172,21 @@ class _Splitter:
         self.predictors[variable] = pieces
         return variable
 
+    def _summands(self, total: Any) -> list[Any]:
+        """Flatten a sum of sums."""
+        terms = []
+        for term in total.owner.inputs:
+            nested = isinstance(op_of(term), ps.Add) and self.uses[term] == 1
+            terms += self._summands(term) if nested and self._has_rows(term) else [term]
+        return terms
+
     def _sum(self, terms: list[Any], shape: tuple[int, ...]) -> Any:
         """Gather the linear terms of a sum into one predictor, which keeps W small."""
         pieces, others = [], []
         for term in terms:
             piece = None
+            if None in term.type.shape:
+                raise _NotRowwiseError
             if term in self.varying and term.type.shape[1:] == shape[1:] and self.uses[term] == 1:
                 piece = self._piece(term) if self._has_rows(term) else Piece(term.astype("float64"))
             pieces += [piece] if piece else []
@@ -194,7 +214,9 @@ class _Splitter:
         if design in self.varying or head in self.lazy or None in head.type.shape:
             return None
         self.found_design = True
-        return Piece(head, self._value(design))
+        values = self._value(design)
+        # Narrow integers would overflow in arithmetic with the number of levels.
+        return Piece(head, values.astype("int64", copy=False) if design.ndim == 1 else values)
 
     def _cells(self, variable: Any) -> Piece | None:
         """Write table[i, j], which picks a cell for each row, as one index into the flat table."""
@@ -241,6 +263,5 @@ class _Splitter:
             return None
         width, chosen = table.type.shape[1], self.one_row(column)
         mask = pt.eq((chosen if column.ndim == 2 else chosen[:, None]) % width, np.arange(width))
-        finite = isinstance(op_of(table), special.LogSoftmax)
-        masked = self.one_row(table) * mask if finite else pt.switch(mask, self.one_row(table), 0.0)
+        masked = pt.switch(mask, self.one_row(table), 0.0)
         return masked.sum(axis=1, keepdims=column.ndim == 2)

@@ -28,12 +28,6 @@ def check_model(model: pm.Model) -> None:
     """Refuse the models that have no smooth, fixed density."""
     if not model.free_RVs:
         raise LaplaceError("The model has no free variable to fit. Give a parameter a prior.")
-    if discrete := [rv.name for rv in model.free_RVs if not rv.type.dtype.startswith("float")]:
-        raise LaplaceError(
-            f"{', '.join(discrete)}: a discrete free variable has no gradient or curvature. "
-            "Marginalise it (pm.Mixture, or pymc_extras.marginalize), or use pm.sample. If it "
-            "stands for missing values of a discrete outcome, leave those rows out."
-        )
     for term in model.observed_RVs + model.potentials:
         graphs = [term, model.rvs_to_values.get(term, term)]
         if any(isinstance(op_of(variable), MinibatchOp) for variable in ancestors(graphs)):
@@ -72,6 +66,8 @@ def starting_values(
     given, transformed = {}, {}
     value_names = {model.rvs_to_values[rv].name: rv for rv in rvs if transforms[rv] is not None}
     names = {rv.name: rv for rv in rvs}
+    others = [rv for rv in model.free_RVs if rv not in start]
+    left_out = {v.name for rv in others for v in (rv, model.rvs_to_values[rv])}
     plain = under(strategies, transformed=False)
     for key, value in initvals.items():
         name = getattr(key, "name", key)
@@ -80,7 +76,7 @@ def starting_values(
             given[names[name]] = value if isinstance(value, str) else _shaped(name, value, shape)
         elif name in value_names:
             transformed[value_names[name]] = _shaped(name, value, start[value_names[name]].shape)
-        else:
+        elif name not in left_out:
             raise ValueError(f"initvals has '{name}', but the free variables are {list(names)}.")
     return under(strategies | given) | transformed
 
