@@ -87,7 +87,14 @@ CALLS = {
     ),
     **dict.fromkeys(["cholesky", "eigvalsh", "sqrtm"], lambda f, m, v: f(m @ m.T + pt.diag(3 * v))),
 }
-NOT_OF_REAL_TENSORS = ["bartlett", "col", "constant", "empty", "empty_like", "eye", "matrix", "ones", "row", "scalar", "tensor", "tensor3", "tensor4", "tensor5", "tensor6", "tensor7", "tri", "tril_indices", "triu_indices", "vector", "zeros", "get_normalized_batch_axes", "is_flat", "get_scalar_constant_value", "get_underlying_scalar_constant_value", "get_vector_length", "make_slice", "normalize_reduce_axis", "ravel_multi_index", "resolve_float_dtypes", "scalar_from_tensor", "singledispatch", "slice_at_axis", "tensor_from_scalar", "transfer", "unpack", "values_eq_approx_always_true", "vectorize_softmax_node", "complex", "complex_from_polar", "eig", "tridiagonal_lu_solve"]
+NOT_OF_REAL_TENSORS = """
+    bartlett col constant empty empty_like eye matrix ones row scalar tensor tensor3 tensor4
+    tensor5 tensor6 tensor7 tri tril_indices triu_indices vector zeros get_normalized_batch_axes
+    is_flat get_scalar_constant_value get_underlying_scalar_constant_value get_vector_length
+    make_slice normalize_reduce_axis ravel_multi_index resolve_float_dtypes scalar_from_tensor
+    singledispatch slice_at_axis tensor_from_scalar transfer unpack values_eq_approx_always_true
+    vectorize_softmax_node complex complex_from_polar eig tridiagonal_lu_solve
+"""
 
 
 def fitting_arguments(function):
@@ -105,7 +112,7 @@ def fitting_arguments(function):
                 continue
 
 
-@pytest.mark.parametrize("name", sorted(set(FUNCTIONS) - set(NOT_OF_REAL_TENSORS)))
+@pytest.mark.parametrize("name", sorted(set(FUNCTIONS) - set(NOT_OF_REAL_TENSORS.split())))
 def test_function(name):
     function = FUNCTIONS[name]
     if name in CALLS:
