@@ -20,6 +20,7 @@ from pymc_laplace.posterior.evidence import model_probabilities
 from pymc_laplace.posterior.kfold import kfold
 from pymc_laplace.posterior.loo import loo
 from pymc_laplace.posterior.predict import predict_proba
+from pymc_laplace.posterior.summary import summary
 
 __all__ = [
     "AlbertChib",
@@ -45,6 +46,7 @@ __all__ = [
     "predict_proba",
     "probit_model",
     "softmax_model",
+    "summary",
 ]
 
 

@@ -68,7 +68,7 @@ def line_up(fits: Mapping, reference: Any, var_names: Sequence[str] | None) -> M
         raise TypeError("fits must be a dict of one or more results by name: {'normal': idata}.")
     standard = posterior_of(reference, "reference")
     posteriors = {name: posterior_of(fit, f"Fit {name!r}") for name, fit in fits.items()}
-    selection = _select(standard, list(posteriors.values()), var_names)
+    selection = _select(standard, list(posteriors.values()), var_names, "the reference")
 
     def gather(posterior: xr.Dataset, what: str) -> np.ndarray:
         return np.concatenate(
@@ -83,6 +83,15 @@ def line_up(fits: Mapping, reference: Any, var_names: Sequence[str] | None) -> M
     return Marginals(labels, gather(standard, "The reference"), draws)
 
 
+def read_parameters(
+    posterior: xr.Dataset, var_names: Sequence[str] | None
+) -> tuple[list[str], np.ndarray]:
+    """Return the chosen elements' labels, and their draws as (parameter, chain, draw)."""
+    selection = _select(posterior, [], var_names, "the posterior")
+    draws = [_read(posterior, posterior[n], labels, "The fit") for n, labels in selection.items()]
+    return [label for labels in selection.values() for label in labels], np.concatenate(draws)
+
+
 def _labels(variable: xr.DataArray) -> list[str]:
     """Name the elements as the `fit` group does; as text, since netCDF may change a type."""
     axes = [variable[dim].values.tolist() for dim in variable.dims if dim not in SAMPLE_DIMS]
@@ -92,7 +101,7 @@ def _labels(variable: xr.DataArray) -> list[str]:
 
 
 def _select(
-    standard: xr.Dataset, posteriors: list[xr.Dataset], var_names: Sequence[str] | None
+    standard: xr.Dataset, posteriors: list[xr.Dataset], var_names: Sequence[str] | None, what: str
 ) -> dict[str, list[str]]:
     """Return the wanted elements' labels by variable."""
     available = {
@@ -109,14 +118,14 @@ def _select(
             selection[name] = list(available[name])
         elif name not in owners:
             raise ValueError(
-                f"var_names has {name!r}, which is not in the reference. Name a variable "
+                f"var_names has {name!r}, which is not in {what}. Name a variable "
                 f"({examples(available, 12)}) or an element ({examples(owners, 12)})."
             )
         elif name not in selection.setdefault(owners[name], []):
             selection[owners[name]].append(name)
     if not any(selection.values()):
         raise ValueError(
-            f"There is no variable to compare: the reference has {examples(available, 12)}. "
+            f"There is no variable to compare: {what} has {examples(available, 12)}. "
             "Pass fits of the same model."
         )
     return selection
