@@ -33,6 +33,8 @@ def pymc_model(model: Any) -> pm.Model:
         return model.backend.model
     if model is not None and not hasattr(model, "free_RVs"):
         raise TypeError(f"model is a {type(model).__name__}. Pass a PyMC or Bambi model.")
+    if model is None and pm.Model.get_context(error_if_none=False) is None:
+        raise TypeError("There is no model in context. Pass model=, or call inside `with model:`.")
     return pm.modelcontext(model)
 
 

@@ -114,3 +114,34 @@ def test_an_observation_that_few_draws_predict_is_reported():
 def test_bad_folds_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         pml.kfold(gaussian_groups(), **options)
+
+
+@pytest.mark.filterwarnings("ignore::pymc_laplace.LaplaceWarning")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda rows: pml.ordinal_model("ptl ~ lwt", rows),
+        lambda rows: pml.probit_model("low ~ lwt", rows, latent=True),
+        lambda rows: pml.softmax_model("race ~ lwt", rows),
+        lambda rows: pml.generative_model("low ~ lwt + age", rows, pointwise=False),
+    ],
+    ids=["ordinal", "latent", "softmax", "generative"],
+)
+def test_a_builders_fold_is_predicted_as_by_a_fit_to_the_rest(build):
+    births = table("MASS", "birthwt").assign(ptl=lambda rows: rows["ftv"].clip(0, 2))
+    found = pml.kfold(build(births), folds=np.arange(189) % 2, random_seed=0)
+    model = build(births[1::2])
+    p = pml.predict_proba(fit(model), births[::2]).to_numpy()
+    codes = build(births).laplace_blueprint.snapshot.arrays["y"][::2]
+    np.testing.assert_allclose(found.elpd_i[::2], np.log(p[np.arange(95), codes]), atol=0.08)
+
+
+def test_a_builders_groups_are_predicted_as_new_ones():
+    women = table("mlmRev", "Contraception").query("district <= 12").reset_index(drop=True)
+    formula = "use ~ urban + (1 + urban | district)"
+    found = pml.kfold(pml.logistic_model(formula, women), folds=2, by="district", random_seed=0)
+    held = found.elpd_i["fold"].to_numpy() == 0
+    assert set(women["district"][held]).isdisjoint(women["district"][~held])
+    p = pml.predict_proba(fit(pml.logistic_model(formula, women[~held])), women[held]).to_numpy()
+    expected = np.log(np.where(women["use"][held] == "Y", p[:, 1], p[:, 0]))
+    np.testing.assert_allclose(found.elpd_i[held], expected, atol=0.08)

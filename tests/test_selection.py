@@ -182,3 +182,26 @@ def test_sigma_points_have_the_moments_of_the_draws(seed):
     )
     np.testing.assert_allclose(constant, 0.1)
     assert sigma_points([rng.standard_cauchy((2, 1000))]) is None
+
+
+@pytest.mark.filterwarnings("ignore::pymc_laplace.LaplaceWarning")
+@pytest.mark.parametrize("covariance", ["shared", "diagonal", "full"])
+def test_a_generative_model_is_scored_by_the_label_given_its_row(covariance):
+    flowers = table("datasets", "iris")
+    X, y = flowers[["Sepal.Length", "Sepal.Width"]], flowers["Species"]
+    model = pml.generative_model(X, y, covariance=covariance, pointwise=covariance == "shared")
+    found = pml.loo(fit(model), model)
+    for row in (41, 57, 106):
+        others = pml.generative_model(X.drop(row), y.drop(row), covariance=covariance)
+        p = pml.predict_proba(fit(others), X.loc[[row]]).sel({"class": y[row]}).item()
+        assert found.elpd_i[row] == pytest.approx(np.log(p), abs=0.1)
+
+
+def test_many_rows_of_a_generative_model_are_scored_as_if_by_every_draw(monkeypatch):
+    model = pml.generative_model(*logistic_data(4000, 2))
+    result = fit(model)
+    quick = pml.loo(result, model)
+    monkeypatch.setattr(loo_module, "_FEW_DENSITIES", np.inf)
+    full = pml.loo(result, model)
+    assert not np.array_equal(quick.elpd_i, full.elpd_i)
+    np.testing.assert_allclose(quick.elpd_i, full.elpd_i, atol=3e-4)

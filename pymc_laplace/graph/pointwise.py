@@ -87,10 +87,9 @@ class Pointwise:
         return Program(self._graph.examples(), self._graph.data, outputs)
 
     def blocks(
-        self, rows: np.ndarray | None = None, heads: Sequence[np.ndarray] | None = None
+        self, rows: np.ndarray, heads: Sequence[np.ndarray] | None = None
     ) -> Iterator[RowBlock]:
         """Yield some rows, in rising order, at the draws or at other values of the heads."""
-        rows = np.arange(self.shape[0]) if rows is None else rows
         if self.heads is None:
             return self._joint_blocks(rows)
         return self._separate_blocks(rows, self.heads if heads is None else heads)

@@ -61,22 +61,24 @@ def kfold(
     groups = None if by is None else _codes(_column(model, observations, by), "by", observations)
     parts = _assign(folds, groups, rows, observations, rng)
 
-    whole = fit_quietly(observations.model, observations.needed, random_seed=rng)
-    posterior = whole["posterior"].to_dataset()
-    start, densities = _central_draw(posterior), observations.under(posterior)
+    free = [block.rv.name for block in observations.graph.blocks]
+    result = fit_quietly(observations.model, {*free, *observations.needed}, random_seed=rng)
+    whole = result["posterior"].to_dataset()
+    start, densities = _central_draw(whole[free]), observations.under(whole)
     fitted = _predictive(densities, np.arange(observations.shape[0]))[0][rows]
     elpd, draws = np.empty((2, *fitted.shape))
-    count = int(parts.max()) + 1
+    count, total = int(parts.max()) + 1, np.bincount(rows, minlength=observations.shape[0])
     for part in range(count):
         held = parts == part
         held_rows, places = np.unique(rows[held], return_inverse=True)
-        total = np.bincount(rows, minlength=observations.shape[0])
         kept = np.bincount(rows[~held], minlength=len(total)) / np.maximum(total, 1)
+        reduced = observations.reduced(kept)
         try:
-            refit = observations.refit(kept, start, rng)
+            result = fit_quietly(reduced, observations.needed, initvals=start, random_seed=rng)
         except LaplaceError as error:
             raise LaplaceError(f"Without fold {part} of {count}: {error}") from error
-        elpd[held], draws[held] = _predictive(observations.under(refit), held_rows)[:, places]
+        refitted = observations.under(result["posterior"].to_dataset())
+        elpd[held], draws[held] = _predictive(refitted, held_rows)[:, places]
 
     if unreliable := int((~(draws >= _FEWEST_DRAWS)).sum()):
         warnings.warn(

@@ -15,6 +15,9 @@ from scipy import special
 from pymc_laplace.bambi_models import graph_posterior, pymc_model
 from pymc_laplace.errors import LaplaceWarning
 from pymc_laplace.fit import fit_quietly
+from pymc_laplace.graph.constants import stored_constants
+from pymc_laplace.models.blueprint import find_blueprint
+from pymc_laplace.models.stored import blueprint_of
 from pymc_laplace.posterior.observations import LogDensities, observations_of
 from pymc_laplace.posterior.sigma_points import sigma_points
 
@@ -64,7 +67,7 @@ def loo(idata: xr.DataTree, model: Any = None, *, var_name: str | None = None) -
 
     with np.errstate(all="ignore"):
         densities = observations.under(posterior)
-        elpd, pareto_k, p = _leave_each_out(densities, ess / densities.count)
+        elpd, pareto_k, p = _leave_each_out(densities, observations.shape, ess / densities.count)
     pareto_k = observations.label(pareto_k)
     good_k = min(1 - 1 / np.log10(densities.count), 0.7)
     if unreliable := int((pareto_k > good_k).sum()):
@@ -84,16 +87,18 @@ def loo(idata: xr.DataTree, model: Any = None, *, var_name: str | None = None) -
     )
 
 
-def _leave_each_out(densities: LogDensities, efficiency: float) -> np.ndarray:
+def _leave_each_out(
+    densities: LogDensities, shape: tuple[int, ...], efficiency: float
+) -> np.ndarray:
     """Return elpd, Pareto k and p, each with a value for every observation."""
     from arviz_stats.base import array_stats
 
-    result = np.zeros((3, *densities.shape))
-    left = np.ones(densities.shape[0], dtype=bool)
+    result = np.zeros((3, *shape))
+    left = np.ones(shape[0], dtype=bool)
     # A row that barely moves the posterior depends on the draws only through two moments.
     many = densities.heads is not None and result[0].size * densities.count > _FEW_DENSITIES
     if many and (rule := sigma_points(densities.heads or ())):
-        for rows, removed, scored in densities.blocks(heads=rule.points):
+        for rows, removed, scored in densities.blocks(np.arange(shape[0]), rule.points):
             result[0, rows], result[2, rows], even = _unsmoothed(removed, scored, rule.weights)
             left[rows] = ~even.reshape(len(rows), -1).all(axis=1)
 
@@ -130,15 +135,18 @@ def _unsmoothed(
 def _check_data(idata: xr.DataTree, model: pm.Model) -> None:
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata.children:
         raise TypeError("idata has no posterior. Pass a result of laplace_fit or pm.sample.")
-    stored: Any = idata.children.get("observed_data", {})
-    for name, values in find_observations(model).items():
-        if name in stored and not np.array_equal(
-            stored[name].to_numpy().ravel(), np.ravel(values), equal_nan=True
-        ):
-            raise ValueError(
-                f"The model's '{name}' has other observations than the fit's. Pass the model that "
-                "was fitted, with the data that it had then."
-            )
+    if find_blueprint(model) is not None:
+        blueprint_of(idata, model, same_rows=True)
+    data = {"observed_data": find_observations(model), "constant_data": stored_constants(model)}
+    for group, arrays in data.items():
+        stored: Any = idata.children.get(group, {})
+        for name in (name for name in arrays if name in stored):
+            fitted, present = stored[name].to_numpy(), np.atleast_1d(arrays[name])
+            if not np.array_equal(np.atleast_1d(fitted), present, equal_nan=True):
+                raise ValueError(
+                    f"The model's '{name}' has other observations than the fit's. Pass the model "
+                    "that was fitted, with the data that it had then."
+                )
 
 
 def _mean_ess(posterior: xr.Dataset) -> float:

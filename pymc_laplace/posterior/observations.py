@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pymc_laplace.fit import fit_quietly
 from pymc_laplace.graph.constants import stored_constants
 from pymc_laplace.graph.holdout import without_rows
+from pymc_laplace.graph.model import ModelGraph
 from pymc_laplace.graph.pointwise import Pointwise, term_shape, untransformed_graph
+from pymc_laplace.models.blueprint import Blueprint, find_blueprint
+from pymc_laplace.models.generative import generative_model
+from pymc_laplace.posterior.class_densities import ClassDensities
 
 #: Some rows' positions, what each adds to the log posterior, and the log density to score it by.
 #: The last two are (row, ..., draw), and usually the same array.
@@ -20,6 +23,35 @@ type ScoredBlock = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 # Past this many observations, frequency weights are not written out as one value for each.
 _MAX_REPEATED = 20_000_000
+
+
+class LogDensities(Protocol):
+    """One observation of each row, under a posterior's draws."""
+
+    count: int
+    #: The draws of what the densities depend on, where other values can take their place.
+    heads: list[np.ndarray] | None
+
+    def blocks(
+        self, rows: np.ndarray, heads: Sequence[np.ndarray] | None = None
+    ) -> Iterator[ScoredBlock]:
+        """Yield some rows, in rising order, at the draws or at other values of the heads."""
+
+
+class _TermDensities:
+    """The log densities of a likelihood term, shared out among each row's copies."""
+
+    def __init__(self, pointwise: Pointwise, copies: np.ndarray | None) -> None:
+        self._pointwise, self._copies = pointwise, copies
+        self.count, self.heads = pointwise.count, pointwise.heads
+
+    def blocks(
+        self, rows: np.ndarray, heads: Sequence[np.ndarray] | None = None
+    ) -> Iterator[ScoredBlock]:
+        for at, values in self._pointwise.blocks(rows, heads):
+            if self._copies is not None:
+                values = values / np.maximum(self._copies[at], 1)[:, None]
+            yield at, values, values
 
 
 class Observations:
@@ -34,18 +66,21 @@ class Observations:
 
     def __init__(self, model: pm.Model, var_name: str | None) -> None:
         self.model, self.name = model, _observed_name(model, var_name)
-        self.graph = untransformed_graph(model)
-        weights = _frequency_weights(model)
-        self.copies = None if weights is None else np.ceil(weights).astype(int)
+        self.copies: np.ndarray | None = None
+
+    @cached_property
+    def graph(self) -> ModelGraph:
+        """The model's graph, in the variables that a result holds."""
+        return untransformed_graph(self.model)
 
     @property
     def needed(self) -> set[str]:
         """The variables that the log density is computed from."""
         return {block.rv.name for block in self.graph.blocks}
 
-    def under(self, posterior: xr.Dataset) -> "LogDensities":
+    def under(self, posterior: xr.Dataset) -> LogDensities:
         """Return the log densities at a posterior's draws."""
-        return LogDensities(Pointwise(self.graph, self.name, posterior), self.copies)
+        return _TermDensities(Pointwise(self.graph, self.name, posterior), self.copies)
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -69,13 +104,9 @@ class Observations:
         constants = stored_constants(self.model)
         return {name: data for name, data in constants.items() if data.shape == self.shape[:1]}
 
-    def refit(
-        self, kept: np.ndarray, start: Mapping[str, np.ndarray], rng: np.random.Generator
-    ) -> xr.Dataset:
-        """Return the posterior given a share of each row."""
-        reduced = without_rows(self.model, self.name, kept)
-        result = fit_quietly(reduced, self.needed, initvals=start, random_seed=rng)
-        return result["posterior"].to_dataset()
+    def reduced(self, kept: np.ndarray) -> pm.Model:
+        """Return the model of a share of each row."""
+        return without_rows(self.model, self.name, kept)
 
     def summarise(self, elpd: np.ndarray, p: np.ndarray, repeated: bool = False) -> dict[str, Any]:
         """Return the fields of an ArviZ `ELPDData`, from values by row or, if repeated, by copy."""
@@ -112,26 +143,77 @@ class Observations:
         return xr.DataArray(values, coords, dims)
 
 
-class LogDensities:
-    """One observation of each row, under a posterior's draws."""
+class BuiltObservations(Observations):
+    """The outcomes of a builder's regression, whose rows may have weights and groups."""
 
-    def __init__(self, pointwise: Pointwise, copies: np.ndarray | None) -> None:
-        self._pointwise, self._copies = pointwise, copies
-        self.shape, self.count, self.heads = pointwise.shape, pointwise.count, pointwise.heads
+    def __init__(self, model: pm.Model, var_name: str | None, blueprint: Blueprint) -> None:
+        super().__init__(model, var_name)
+        assert blueprint.snapshot is not None
+        self._blueprint, self._snapshot = blueprint, blueprint.snapshot
+        if "weights" in self._snapshot.arrays:
+            self.copies = np.ceil(np.asarray(self._array("weights"))).astype(int)
 
-    def blocks(
-        self, rows: np.ndarray | None = None, heads: Sequence[np.ndarray] | None = None
-    ) -> Iterator[ScoredBlock]:
-        """Yield some rows, at the draws or at other values of the heads."""
-        for at, values in self._pointwise.blocks(rows, heads):
-            if self._copies is not None:
-                values = values / np.maximum(self._copies[at], 1)[:, None]
-            yield at, values, values
+    def _array(self, name: str) -> Any:
+        """Return an array as the model has it now. Sparse and Dask ones cannot be replaced."""
+        variable = self.model.named_vars.get(name)
+        if hasattr(variable, "get_value"):
+            return variable.get_value(borrow=True)
+        return self._snapshot.arrays[name.removesuffix("_data")]
+
+    def columns(self) -> Mapping[str, Any]:
+        """Return the grouping factors, and the columns of the table that the model was given."""
+        table = self._snapshot.request.X
+        columns = {name: table[name] for name in getattr(table, "columns", ())}
+        return columns | {g.name: self._array(f"{g.dim}_index") for g in self._blueprint.groups}
+
+
+class ClassObservations(BuiltObservations):
+    """The labels of a generative model, scored given their rows and left out along with them."""
+
+    @cached_property
+    def _codes(self) -> np.ndarray:
+        return np.asarray(self._array("y_data"))
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """One value for each row."""
+        return self._codes.shape
+
+    @property
+    def needed(self) -> set[str]:
+        """The classes' parameters in the data's units."""
+        return {"shares", "mu", "sigma", "covariance"} & self.model.named_vars.keys()
+
+    def under(self, posterior: xr.Dataset) -> LogDensities:
+        """Return the log densities at a posterior's draws."""
+        return ClassDensities(self._array("X_data"), self._codes, posterior)
+
+    def reduced(self, kept: np.ndarray) -> pm.Model:
+        """Build the model again on the rows that are kept, as it may hold only their sums."""
+        rows, classes = np.flatnonzero(kept), self._blueprint.classes
+        counts = np.bincount(self._codes[rows], minlength=len(classes))
+        if not counts.all():
+            raise ValueError(
+                f"One fold holds every row of class {classes.tolist()[counts.argmin()]!r}, so the "
+                "others cannot place it. Use other folds, or loo."
+            )
+        shares = self.model["shares"].owner
+        return generative_model(
+            self._array("X_data")[rows],
+            self._codes[rows],
+            covariance=self._blueprint.covariance or "shared",
+            concentration=shares.op.dist_params(shares)[0].data,
+            pointwise=False,
+        )
 
 
 def observations_of(model: pm.Model, var_name: str | None) -> Observations:
     """Return what cross-validation scores in a model."""
-    return Observations(model, var_name)
+    if (blueprint := find_blueprint(model)) is None:
+        return Observations(model, var_name)
+    if blueprint.link.is_generative and var_name is None:
+        return ClassObservations(model, "y", blueprint)
+    return BuiltObservations(model, var_name, blueprint)
 
 
 def _observed_name(model: pm.Model, var_name: str | None) -> str:
@@ -143,9 +225,3 @@ def _observed_name(model: pm.Model, var_name: str | None) -> str:
     if not names:
         raise ValueError("The model has no observed variable, so there is nothing to predict.")
     raise ValueError(f"Set var_name to one of the model's observed variables: {names}.")
-
-
-def _frequency_weights(model: pm.Model) -> np.ndarray | None:
-    if not hasattr(model, "laplace_blueprint") or "weights" not in model.named_vars:
-        return None
-    return model["weights"].get_value()

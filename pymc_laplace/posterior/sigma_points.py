@@ -27,16 +27,15 @@ class SigmaPoints(NamedTuple):
 def sigma_points(arrays: Sequence[np.ndarray]) -> SigmaPoints | None:
     """Summarise arrays that have the draw last, unless that saves little or they have outliers."""
     count = arrays[0].shape[-1]
-    sizes = [array.size // count for array in arrays]
-    if 4 * max(sum(sizes), _FEWEST_PAIRS) > count / 2:
+    flat = [array.reshape(-1, count) for array in arrays]
+    moving = [np.ptp(rows, axis=1) != 0 for rows in flat]
+    size = sum(int(flags.sum()) for flags in moving)
+    if not size or 4 * max(size, _FEWEST_PAIRS) > count / 2:
         return None
-    draws = np.concatenate([array.reshape(-1, count) for array in arrays])
-    if not np.isfinite(draws).all():
-        return None
+    draws = np.concatenate([rows[flags] for rows, flags in zip(flat, moving, strict=True)])
     mean, sd = draws.mean(axis=1, keepdims=True), draws.std(axis=1, keepdims=True)
-    sd[sd <= 1e-14 * np.abs(mean)] = np.inf
     standard = (draws - mean) / sd
-    if np.abs(standard).max() > _FARTHEST:
+    if not np.abs(standard).max() <= _FARTHEST:
         return None
     variances, axes = np.linalg.eigh(standard @ standard.T / count)
     varies = variances > 1e-13 * variances[-1]
@@ -45,9 +44,12 @@ def sigma_points(arrays: Sequence[np.ndarray]) -> SigmaPoints | None:
     # Turned at random, so that no direction of interest lies along a single pair.
     pairs = max(len(lengths), _FEWEST_PAIRS)
     turn = np.linalg.qr(np.random.default_rng(0).normal(size=(pairs, len(lengths)))).Q.T
-    steps = np.where(np.isinf(sd), 0, sd) * (axes * lengths) @ turn * np.sqrt(pairs)
-    steps = np.kron([1, -1, _STRETCH, -_STRETCH], steps)
-    points = np.split(mean + steps, np.cumsum(sizes)[:-1])
+    steps = sd * (axes * lengths) @ turn * np.sqrt(pairs)
+    every = np.repeat(np.concatenate([rows[:, :1] for rows in flat]), 4 * pairs, axis=1)
+    every[np.concatenate(moving)] = mean + np.kron([1, -1, _STRETCH, -_STRETCH], steps)
+    points = np.split(every, np.cumsum([len(rows) for rows in flat])[:-1])
     weights = np.repeat([0.5, 0.5, 0, 0], pairs) / pairs
-    shaped = [part.reshape(*a.shape[:-1], -1) for part, a in zip(points, arrays, strict=True)]
+    shaped = [
+        part.reshape(*a.shape[:-1], 4 * pairs) for part, a in zip(points, arrays, strict=True)
+    ]
     return SigmaPoints(shaped, weights)

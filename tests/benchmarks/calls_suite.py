@@ -112,6 +112,8 @@ def using(X, y):
     yield "`decide`", partial(pml.decide, p, [[0, 20], [1, 5], [2, 0]])
     # ArviZ needs all the rows × draws log-likelihoods in memory.
     yield "`loo`", partial(pml.loo, idata, model), *(("ArviZ", arviz_loo) if len(X) < 1e4 else ())
+    yield "`kfold`, 3 folds", partial(pml.kfold, model, folds=3, random_seed=0)
+    yield "`summary`", partial(pml.summary, idata)
     yield "`model_probabilities`", partial(pml.model_probabilities, {"all": idata, "two": rival})
     yield "`odds_ratios`", partial(pml.odds_ratios, idata, model=model)
     effects = partial(pml.marginal_effects, idata, model=model)
