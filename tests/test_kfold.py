@@ -145,3 +145,11 @@ def test_a_builders_groups_are_predicted_as_new_ones():
     p = pml.predict_proba(fit(pml.logistic_model(formula, women[~held])), women[held]).to_numpy()
     expected = np.log(np.where(women["use"][held] == "Y", p[:, 1], p[:, 0]))
     np.testing.assert_allclose(found.elpd_i[held], expected, atol=0.08)
+
+
+def test_rows_that_another_variable_depends_on_are_refused():
+    with pm.Model() as model:
+        dose = pm.Normal("dose", pm.Normal("mu"), observed=GROUP)
+        pm.Normal("response", dose * pm.Normal("slope"), observed=Y)
+    with pytest.raises(ValueError, match="'response' depends on 'dose'"):
+        pml.kfold(model, var_name="dose")

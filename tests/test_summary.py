@@ -65,13 +65,13 @@ def test_a_probit_has_cutpoints_and_no_odds():
 
 
 def test_any_model_leaves_out_what_is_by_row_and_chains_get_r_hat():
-    with pm.Model(coords={"row": range(3)}) as model:
-        mean = pm.Deterministic("mean", pm.Normal("mu") * np.ones(3), dims="row")
-        pm.Normal("y", mean, observed=[1.0, 2.0, 5.0], dims="row")
+    with pm.Model() as model:
+        mean = pm.Deterministic("mean", pm.Normal("mu") * np.ones(24))
+        pm.Normal("y", mean, observed=np.full(24, 2.5))
     result = fit(model).drop_nodes("fit")
     found = pml.summary(result)
     assert found.index.tolist() == ["mu"]
-    np.testing.assert_allclose(found.loc["mu", ["mean", "sd", "r_hat"]], [2, 0.5, 1], atol=0.03)
-    assert len(pml.summary(result, var_names=["mean"])) == 3
+    np.testing.assert_allclose(found.loc["mu", ["mean", "sd", "r_hat"]], [2.4, 0.2, 1], atol=0.02)
+    assert len(pml.summary(result, var_names=["mean"])) == 24
     with pytest.raises(ValueError, match="not in the posterior"):
         pml.summary(result, var_names=["nu"])

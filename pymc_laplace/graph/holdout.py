@@ -7,8 +7,9 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.basic import conditional_logp
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
 
-from pymc_laplace.graph.model import truncated_leaves
+from pymc_laplace.graph.leaves import find_leaves
 
 
 def without_rows(model: pm.Model, name: str, kept: np.ndarray) -> pm.Model:
@@ -21,7 +22,13 @@ def without_rows(model: pm.Model, name: str, kept: np.ndarray) -> pm.Model:
     if hasattr(term.type, "dims"):
         term = term.values
     share = pt.constant(kept.reshape(-1, *[1] * (term.ndim - 1)))
-    leaves = truncated_leaves(model)
+    leaves = find_leaves(model)
+    for other in [*model.basic_RVs, *model.potentials]:
+        if other not in leaves and model[name] in ancestors(other.owner.inputs):
+            raise ValueError(
+                f"'{other.name}' depends on '{name}', whose rows therefore cannot be left out. "
+                "Give it their values as pm.Data, if it is to keep seeing them."
+            )
     with pm.Model(model=None) as reduced:
         for dim, labels in model.coords.items():
             reduced.add_coord(dim, labels, length=model.dim_lengths[dim])

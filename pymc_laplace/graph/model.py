@@ -23,8 +23,6 @@ from pymc_laplace.graph.leaves import find_leaves
 from pymc_laplace.graph.rewrites import freeze, op_of, rebuild, stabilise
 from pymc_laplace.graph.start import as_tensors, check_model, starting_values
 
-truncated_leaves = find_leaves  # as graph/holdout.py imports it
-
 
 @dataclass(frozen=True, eq=False)
 class Block:

@@ -19,6 +19,8 @@ from pymc_laplace.posterior.marginals import (
 
 # A column's scale is needed only to a power of ten.
 _MEASURED_ROWS = 20_000
+# A variable with a value for each of more observations than this would swamp the table.
+_FEW_ROWS = 20
 
 
 def summary(
@@ -39,7 +41,7 @@ def summary(
     var_names : list of str, optional
         Variables, such as ``"beta"``, or elements, such as ``"beta[age]"``. By default, a builder's
         coefficients, cutpoints, and the sds and correlations of its groups and smooths; and of
-        any other model, every variable that does not have a value for each observation.
+        any other model, all but those with a value for each of over 20 observations.
     ci_prob : float, default 0.9
         The mass of the equal-tailed credible intervals.
 
@@ -77,8 +79,13 @@ def summary(
 def _reported(idata: xr.DataTree, blueprint: Blueprint | None) -> list[str]:
     if blueprint is None:
         observed = getattr(idata, "children", {}).get("observed_data", xr.Dataset())
-        rows = {variable.dims[0] for variable in observed.data_vars.values() if variable.ndim}
-        return [str(name) for name, v in posterior_of(idata).items() if rows.isdisjoint(v.dims)]
+        # By length, since dims need not be named.
+        rows = {len(v) for v in observed.data_vars.values() if v.ndim and len(v) > _FEW_ROWS}
+        return [
+            str(name)
+            for name, variable in posterior_of(idata).items()
+            if rows.isdisjoint(n for dim, n in variable.sizes.items() if dim not in SAMPLE_DIMS)
+        ]
     if blueprint.link.is_generative:
         return ["shares", "mu", "sigma", "covariance"]
     groups = [f"{group.dim}_{kind}" for group in blueprint.groups for kind in ("sd", "corr")]
