@@ -8,6 +8,7 @@ fresh processes, ours after PyMC's.
 import subprocess
 import sys
 from functools import partial
+from unittest import mock
 
 import arviz as az
 import matplotlib.pyplot as plt
@@ -31,16 +32,33 @@ from time import perf_counter as now
 start = now()
 import pymc
 between = now()
-import pymc_laplace
-print(now() - between, between - start)
+import pymc_laplace as pml
+imported = now()
+import numpy as np
+rng = np.random.default_rng(0)
+pml.laplace_fit(pml.logistic_model(rng.normal(size=(200, 3)), rng.random(200) < 0.5), quiet=True)
+print(imported - between, now() - between, between - start)
 """
 
 
 def imports(options):
     command = [sys.executable, "-c", IMPORTS]
     runs = [subprocess.check_output(command).split() for _ in range(options.size(5, 1))]
-    ours, theirs = np.median(np.array(runs).astype(float), axis=0)
+    ours, with_fit, theirs = np.median(np.array(runs).astype(float), axis=0)
     yield growth("`import pymc_laplace`", ours, "`import pymc`", theirs)
+    yield growth("The same, and a first fit", with_fit, "`import pymc`", theirs, most=0.5)
+
+
+def loo_shortcut(options):
+    rows = options.size(200_000, 5000)
+    model = pml.logistic_model(*simulate.loans(rows)[:2])
+    call = partial(pml.loo, default_fit(model), model)
+    measure.timed(call)
+    ours, quick = options.time(call, budget=0.7)
+    with mock.patch("pymc_laplace.posterior.loo._FEW_DENSITIES", np.inf):
+        theirs, full = measure.timed(call)
+    note = f"elpd differs by {abs(quick.elpd - full.elpd):.3f}"
+    yield race(f"`loo` by sigma points, {rows:,} rows", ours, "every draw", theirs, 10, note)
 
 
 def drawn(plot, *arguments, **options):
@@ -160,4 +178,4 @@ def time_calls(rows, options):
 def run(options):
     plt.switch_backend("agg")
     small, large = partial(time_calls, SMALL), partial(time_calls, options.size(200_000, 1000))
-    return options.each({"import": imports, "small": small, "large": large})
+    return options.each({"import": imports, "loo": loo_shortcut, "small": small, "large": large})
