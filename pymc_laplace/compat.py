@@ -10,6 +10,7 @@ from threading import RLock
 from typing import Any
 
 import pytensor
+from pymc.distributions.distribution import _support_point
 from pymc.distributions.transforms import _default_transform
 from pymc.logprob.abstract import _logprob
 from pytensor.tensor.subtensor import unflatten_index_variables
@@ -17,6 +18,10 @@ from pytensor.tensor.subtensor import unflatten_index_variables
 __all__ = ["IfElse", "unflatten_index_variables"]
 
 IfElse: Any = sys.modules[pytensor.ifelse.__module__].IfElse
+# Decorators that define a distribution, given the class of its op.
+register_log_density = _logprob.register
+register_support_point = _support_point.register
+register_default_transform = _default_transform.register
 # PyTensor's flags belong to the process, so two threads must not change and restore them at once.
 _FLAGS = RLock()
 

@@ -25,6 +25,7 @@ from pytensor.tensor.math import Dot, Prod, Sum
 from pytensor.tensor.type import DenseTensorType
 
 from pymc_laplace.backend import scalar_rules as scalar
+from pymc_laplace.backend.gaussian import GaussianDensity, gaussian_slope
 from pymc_laplace.compat import building_graphs
 
 
@@ -161,6 +162,7 @@ def _cholesky(op: Any, i: int, g: Any, factor: Any, a: Any) -> Any:
 _RULES: dict[type, Callable] = {
     Cholesky: _cholesky,
     Dot: _dot,
+    GaussianDensity: gaussian_slope,
     Prod: _product,
     Sum: _sum,
     special.LogAddExp: _log_add_exp,

@@ -48,6 +48,8 @@ def _log1mexp(x: np.ndarray) -> np.ndarray:
 class LogNdtr(ps.UnaryScalarOp):
     """The log of the standard normal CDF, with derivatives that stay finite in both tails."""
 
+    nfunc_spec = ("scipy.special.log_ndtr", 1, 1)  # by which PyTensor's Numba backend finds it
+
     def impl(self, x: float) -> float:
         """Evaluate at one number."""
         return special.log_ndtr(x)

@@ -107,11 +107,14 @@ def _stacked(values: Sequence[Any], batch: tuple[int, ...], variable: Any) -> np
 
 def stack(tape: Any, slot: Slot, variable: Any) -> Slot:
     """Turn a slot of separate objects into an array, which fails if their shapes differ."""
-    return tape.call(Kernel(lambda x: _stacked(x.ravel().tolist(), x.shape, variable)), [slot])
+    return tape.call(
+        Kernel(lambda x: _stacked(x.ravel().tolist(), x.shape, variable)), [slot], exact=True
+    )
 
 
 def lower(tracer: Any, node: Any, arguments: list[Slot]) -> list[Slot]:
     """Record a node as a loop over the batch."""
+    tracer.fill_in(arguments)
     generators = [s.value for s in arguments if isinstance(s.value, np.random.Generator)]
     varying = [i for i, slot in enumerate(arguments) if slot.varies]
     perform = _performer(node, repeated=bool(varying) and not generators)
@@ -147,7 +150,9 @@ def lower(tracer: Any, node: Any, arguments: list[Slot]) -> list[Slot]:
         ]
 
     cost = _MEMBER_COST + _ELEMENT_COST * sum(slot.size for slot in arguments)
-    slots = tracer.parts(tracer.call(Kernel(apply, cost=cost, calls=10), operands, node.op))
+    slots = tracer.parts(
+        tracer.call(Kernel(apply, cost=cost, calls=10), operands, node.op, exact=True)
+    )
     for slot, boxed in zip(slots, ragged, strict=True):
         slot.ragged = boxed
     return [

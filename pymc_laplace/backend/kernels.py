@@ -37,6 +37,8 @@ KERNELS: dict[type, Callable[[Any, Site], Kernel | None]] = {
 def kernel(op: Any, site: Site) -> Kernel | None:
     """Return the batched kernel of an op, or None if it must be run point by point."""
     core = op.core_op if type(op) is Blockwise else op
+    if type(core) is extra_ops.SearchsortedOp:
+        return _search(core, site)
     if type(core) in linalg.KERNELS:
         return linalg.KERNELS[type(core)](core, site)
     return KERNELS[type(op)](op, site) if type(op) in KERNELS else None
@@ -147,21 +149,21 @@ def _sort(op: Any, site: Site) -> Kernel | None:
     return Kernel(partial(function, axis=axis, kind=op.kind), passes=20, calls=2)
 
 
-@_register(extra_ops.SearchsortedOp)
 def _search(op: Any, site: Site) -> Kernel | None:
+    """Search along the knots' last axis. Inside a `Blockwise`, their others match the values'."""
     if len(site.shapes) > 2:
         return None
-    if not site.varies[0]:
+    (*stack, count), shape = site.shapes
+    if not site.varies[0] and math.prod(stack) == 1:
         return Kernel(lambda knots, x: np.searchsorted(knots.ravel(), x, op.side), 2, passes=20)
-    before = np.less if op.side == "left" else np.less_equal
-    axes = tuple(range(1, 1 + len(site.shapes[1])))
-    size = site.shapes[0][0] * math.prod(site.shapes[1])
-    return Kernel(
-        lambda knots, x: before(np.expand_dims(knots, axes), x).sum(axis=0),
-        2,
-        cost=size,
-        width=size,
-    )
+    before, axis = np.less if op.side == "left" else np.less_equal, len(stack)
+    inner = tuple(range(axis + 1, 1 + len(shape)))
+
+    def apply(knots: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return before(np.expand_dims(knots, inner), np.expand_dims(x, axis)).sum(axis=axis)
+
+    size = count * max(math.prod(shape), math.prod(stack))
+    return Kernel(apply, 2, cost=size, width=size, calls=6)
 
 
 @_register(basic.Join)

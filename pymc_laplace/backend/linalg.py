@@ -21,6 +21,7 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.signal.conv import Convolve1d
 from scipy.linalg import lapack
 
+from pymc_laplace.backend.gaussian import LowerInverse
 from pymc_laplace.backend.slots import Kernel, Site, expanded
 
 # Up to this order, substitution across the whole batch beats one LAPACK call per matrix.
@@ -177,7 +178,7 @@ def _dot(op: Any, site: Site) -> Kernel:
 
 
 def _convolve(op: Any, site: Site) -> Kernel | None:
-    modes = [] if site.varies[2] else np.unique(site.constants[2])
+    modes: Any = [] if site.varies[2] else np.unique(site.constants[2])
     if len(modes) != 1:
         return None
     (*_, first), (*_, second) = site.shapes[:2]
@@ -206,6 +207,14 @@ def _convolve(op: Any, site: Site) -> Kernel | None:
     return Kernel(apply, 2, cost=cost, calls=15 + 3 * min(short, length))
 
 
+def _invert_factored(factor: np.ndarray) -> np.ndarray:
+    result = np.array(factor, order="C")
+    for at in np.ndindex(factor.shape[:-2]):
+        if lapack.dpotri(result[at].T, overwrite_c=True)[1]:
+            result[at] = np.nan
+    return result
+
+
 KERNELS: dict[type, Callable[[Any, Site], Kernel | None]] = {
     Cholesky: lambda op, site: _stacked(partial(_factor, lower=op.lower), site, 0.25),
     CholeskySolve: lambda op, site: _solver(
@@ -214,6 +223,7 @@ KERNELS: dict[type, Callable[[Any, Site], Kernel | None]] = {
     Convolve1d: _convolve,
     Det: lambda op, site: _stacked(np.linalg.det, site, 0.5),
     Dot: _dot,
+    LowerInverse: lambda op, site: _stacked(_invert_factored, site, 0.5),
     Eigvalsh: _eigen,
     MatrixInverse: lambda op, site: _stacked(partial(_or_nan, np.linalg.inv), site, 2),
     SLogDet: lambda op, site: _stacked(np.linalg.slogdet, site, 0.5),

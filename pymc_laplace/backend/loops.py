@@ -14,7 +14,15 @@ from typing import Any
 import numpy as np
 
 from pymc_laplace.backend.schedule import Schedule, needed_calls
-from pymc_laplace.backend.slots import CALL_COST, Kernel, Slot, constant, expanded, working_dtype
+from pymc_laplace.backend.slots import (
+    CALL_COST,
+    Kernel,
+    Slot,
+    batched,
+    constant,
+    expanded,
+    working_dtype,
+)
 from pymc_laplace.backend.tape import Tape
 
 
@@ -51,27 +59,30 @@ def lower_scan(tracer: Any, node: Any, arguments: list[Slot]) -> list[Slot] | No
     if steps < 1 or not plain:
         return None
 
+    tracer.fill_in(arguments)
     varying = [slot for slot in [*sequences, *buffers, *fixed] if slot.varies]
     members = tracer.members if carried else _members(tracer, varying)
     operands = [members, *sequences, *buffers, *(slot for slot in fixed if slot.varies)]
     step = type(tracer)({}, {}, tracer.batch_ndim + 1)
     batch = members.value.shape if members.varies else (1,) * tracer.batch_ndim
 
-    def example(shape: tuple[int, ...], times: int, batch: tuple[int, ...], dtype: Any) -> Slot:
-        return Slot(np.ones((*shape, min(times, steps), *batch), dtype), shape, True)
+    def example(slot: Slot, times: slice | None, batch: tuple[int, ...] | None = None) -> Slot:
+        """Make an input of the step from some of a slot's steps, or from all of a fixed one."""
+        values = batched(slot, tracer.batch_ndim)[times]
+        values = np.moveaxis(values.astype(working_dtype(values.dtype.name)), 0, -step.batch_ndim)
+        shape = values.shape[: -step.batch_ndim]
+        full = values if batch is None else np.broadcast_to(values, shape + batch)
+        return Slot(full, shape, True)
 
-    def like(slot: Slot, shape: tuple[int, ...], times: int) -> Slot:
-        own = slot.value.shape[len(slot.shape) :] or (1,) * tracer.batch_ndim
-        return example(shape, times, own, working_dtype(slot.value.dtype.name))
-
-    step.members = example((), 2, batch, bool)
-    timed = [like(slot, slot.shape[1:], 2) for slot in sequences]
-    shared = [like(slot, slot.shape, 1) if slot.varies else slot for slot in fixed]
+    batch = (min(2, steps), *batch)
+    step.members = Slot(np.zeros(batch, bool), (), True)
+    timed = [example(slot, slice(batch[0])) for slot in sequences]
+    shared = [example(slot, None) if slot.varies else slot for slot in fixed]
     states = []
     for i, (slot, lags) in enumerate(taps):
         first, dtype = min(0, *lags), working_dtype(slot.value.dtype.name)
         writes = info.mit_mot_out_slices[i] if i < info.n_mit_mot else [0]
-        inputs = [example(slot.shape[1:], 2, batch, dtype) for _ in lags]
+        inputs = [example(slot, slice(t - first, t - first + 1), batch) for t in lags]
         states.append(
             _State([t - first for t in lags], [t - first for t in writes], inputs, [], dtype)
         )
@@ -90,7 +101,9 @@ def lower_scan(tracer: Any, node: Any, arguments: list[Slot]) -> list[Slot] | No
         width=steps * max(s.width for s in loop.schedules) + max([0, *(s.size for s in buffers)]),
         masked=partial(loop, masked=True) if any(s.can_mask for s in loop.schedules) else None,
     )
-    return tracer.parts(tracer.call(kernel, operands, op)) + [constant(s.value) for s in carried]
+    return tracer.parts(tracer.call(kernel, operands, op, exact=True)) + [
+        constant(s.value) for s in carried
+    ]
 
 
 def _members(tracer: Any, varying: Sequence[Slot]) -> Slot:

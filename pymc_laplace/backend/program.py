@@ -57,7 +57,7 @@ class Program:
         derivative_of: Sequence[Any] = (),
         batch_ndim: int = 1,
     ) -> None:
-        tracer = Tracer(examples, data, batch_ndim)
+        tracer = Tracer(examples, data, batch_ndim, sketching=True)
         tracer.trace(derivative_of)
         primal = set(tracer.calls)
         results = tracer.trace(outputs)

@@ -54,6 +54,7 @@ def lower(tracer: Any, node: Any, arguments: list[Slot]) -> list[Slot] | None:
     op, (generator, size, *parameters) = node.op, arguments
     if size.varies or generator.varies:
         return None
+    tracer.fill_in(parameters)
     rng, ndim = generator.value, tracer.batch_ndim
     sampler = SAMPLERS.get(type(op), op.rng_fn)
     if size.value is None:
@@ -102,7 +103,7 @@ def lower(tracer: Any, node: Any, arguments: list[Slot]) -> list[Slot] | None:
 
     kernel = Kernel(apply, passes=30, calls=10) if vectorised else Kernel(apply, cost=20_000)
     # A new slot for the generator, or the next draw would be merged with this one.
-    return [constant(rng), tracer.call(kernel, [tracer.members, *parameters], op)]
+    return [constant(rng), tracer.call(kernel, [tracer.members, *parameters], op, exact=True)]
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

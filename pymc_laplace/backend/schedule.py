@@ -60,7 +60,8 @@ class Schedule:
                 position[slot] = len(self._start)
                 self._start.append(None if slot.varies else batched(slot, batch_ndim))
         self._results = [position[slot] for slot in results]
-        self._steps, self._masked_steps = [], []
+        self._steps: list[_Step] = []
+        self._masked_steps: list[_Step] = []
         self._plan(calls, set(results), position, exact)
         self.can_mask = self._steps != self._masked_steps
 

@@ -9,7 +9,18 @@ import numpy as np
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_laplace.backend import elementwise
-from pymc_laplace.backend.slots import Kernel, Slot, batched, constant, expanded, working_dtype
+from pymc_laplace.backend.schedule import needed_calls
+from pymc_laplace.backend.slots import (
+    Kernel,
+    Slot,
+    batch_shape,
+    batched,
+    constant,
+    expanded,
+    working_dtype,
+)
+
+_LARGE = 10_000
 
 
 def _broadcast_kernel(source: Slot, core: tuple[int, ...], batch_ndim: int) -> Kernel:
@@ -35,23 +46,61 @@ def number(slot: Slot) -> float | None:
 
 
 class Tape:
-    """Runs each call on example values, and records it unless its arguments are constant."""
+    """Runs each call on example values, and records it unless its arguments are constant.
 
-    def __init__(self, batch_ndim: int) -> None:
+    With `sketching`, a large result that varies has the right shape and type but not the right
+    values, which saves most of the time and memory of tracing a wide graph.
+    """
+
+    def __init__(self, batch_ndim: int, sketching: bool = False) -> None:
         self.batch_ndim = batch_ndim
         self.calls: list[Slot] = []
         self._seen: dict[tuple, Any] = {}
         self._sources: dict[Slot, Slot] = {}
+        self._sketching, self._sketches = sketching, set[Slot]()
 
-    def call(self, kernel: Kernel, arguments: Sequence[Slot], op: Any = None) -> Slot:
-        """Apply a kernel."""
-        value = kernel.function(*(batched(slot, self.batch_ndim) for slot in arguments))
-        if not any(slot.varies for slot in arguments):
+    def call(
+        self, kernel: Kernel, arguments: Sequence[Slot], op: Any = None, exact: bool = False
+    ) -> Slot:
+        """Apply a kernel. An `exact` one is never sketched."""
+        arrays = [batched(slot, self.batch_ndim) for slot in arguments]
+        varies = any(slot.varies for slot in arguments)
+        sketched = not self._sketches.isdisjoint(arguments)
+        if self._sketching and varies and not exact and max(s.size for s in arguments) > _LARGE:
+            value, sketched = self._sketch(kernel.function, arrays, op is Elemwise), True
+        else:
+            value = kernel.function(*arrays)
+        if not varies:
             core = (...,) + (0,) * self.batch_ndim
             return constant([v[core] for v in value] if isinstance(value, list) else value[core])
         shape = () if isinstance(value, list) else value.shape[: value.ndim - self.batch_ndim]
         self.calls.append(Slot(value, shape, True, kernel, arguments, op))
+        if sketched:
+            self._sketches.add(self.calls[-1])
         return self.calls[-1]
+
+    def _sketch(self, function: Callable, arrays: list[Any], elementwise: bool) -> Any:
+        ndim, dense = self.batch_ndim, [a for a in arrays if isinstance(a, np.ndarray)]
+        if elementwise:
+            first = function(*(a[(slice(1),) * a.ndim] for a in arrays))
+            return np.broadcast_to(first, np.broadcast_shapes(*(a.shape for a in arrays)))
+
+        def hollow(a: np.ndarray) -> np.ndarray:
+            shape = a.shape[: a.ndim - ndim] + batch_shape(dense, ndim)
+            return np.broadcast_to(a[(slice(1),) * a.ndim].copy(), shape)
+
+        one: Any = (..., *[slice(1)] * ndim)
+        value = function(*(a[one] if isinstance(a, np.ndarray) else a for a in arrays))
+        return [hollow(part) for part in value] if isinstance(value, list) else hollow(value)
+
+    def fill_in(self, slots: Sequence[Slot]) -> None:
+        """Give slots their true values, for an op that might fail on others."""
+        for call in needed_calls(self.calls, slots) if self._sketches.intersection(slots) else ():
+            if call in self._sketches and call.kernel:
+                call.value = call.kernel.function(
+                    *(batched(s, self.batch_ndim) for s in call.arguments)
+                )
+                self._sketches.remove(call)
 
     def parts(self, result: Slot) -> list[Slot]:
         """Give each output of a call its own slot."""
@@ -140,6 +189,8 @@ class Tape:
         elif function is np.divide and not last.varies:
             inverse = self.map(np.reciprocal, last)
             return self.map(np.multiply, inverse, first) if _is_moderate(inverse) else None
+        elif function is np.divide and 4 * last.size <= first.size:
+            return self.map(np.multiply, self.map(np.reciprocal, last), first)
         elif function is np.power:
             return self._power(first, last)
         elif function in elementwise.TABULATED and self._made_by(first, np.add):

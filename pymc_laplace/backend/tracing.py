@@ -42,9 +42,13 @@ class Tracer(Tape):
     """
 
     def __init__(
-        self, examples: Mapping[Any, np.ndarray], data: Mapping[Any, Any], batch_ndim: int
+        self,
+        examples: Mapping[Any, np.ndarray],
+        data: Mapping[Any, Any],
+        batch_ndim: int,
+        sketching: bool = False,
     ) -> None:
-        super().__init__(batch_ndim)
+        super().__init__(batch_ndim, sketching)
         self.inputs = [Slot(v, v.shape[: v.ndim - batch_ndim], True) for v in examples.values()]
         self.slots = {variable: constant(value) for variable, value in data.items()}
         self.slots.update(zip(examples, self.inputs, strict=True))

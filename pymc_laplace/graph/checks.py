@@ -37,7 +37,7 @@ def _range(variable: Any, depth: int = 6) -> tuple[float, float]:
         if isinstance(op, Join):
             ends = (min(lows), max(highs))
         elif min(lows) >= 0:
-            share = isinstance(op, ps.TrueDiv) and _is_share(*inputs, depth)
+            share = isinstance(op, ps.TrueDiv) and _is_share(inputs[0], inputs[1], depth)
             ends = (0.0, 1.0 if share or (isinstance(op, ps.Mul) and max(highs) <= 1) else np.inf)
     low, high = sorted(shift + factor * end for end in ends) if factor else (-np.inf, np.inf)
     return low, high
@@ -56,7 +56,7 @@ def settled(variable: Any) -> Any:
         if isinstance(summed, special.Softmax) and summed.axis == op.axis:
             return pt.constant(np.float64(1))
         parts = inputs[0].owner.inputs if isinstance(summed, Join) else []
-        if len(parts) == 2 and op.axis == (summed.axis,) and _are_complements(*parts, summed.axis):
+        if len(parts) == 2 and op.axis == (summed.axis,) and _are_complements(parts, summed.axis):
             return pt.constant(np.float64(1))
     if isinstance(op, ps.GE | ps.LE | ps.GT | ps.LT):
         small, large = inputs if isinstance(op, ps.LE | ps.LT) else inputs[::-1]
@@ -69,7 +69,8 @@ def settled(variable: Any) -> Any:
     return None
 
 
-def _are_complements(a: Any, b: Any, axis: int) -> bool:
+def _are_complements(parts: Sequence[Any], axis: int) -> bool:
+    a, b = parts
     if a.type.shape[axis] != 1 or b.type.shape[axis] != 1:
         return False
     while isinstance(op_of(a), MOVES) and op_of(a) == op_of(b) and a.owner.nin == 1:
@@ -88,7 +89,7 @@ def outer_checks(terms: Sequence[Any]) -> set:
 
     The others, such as those of a mixture's components, have to reject every element or none.
     """
-    inner = set()
+    inner = set[Any]()
     nodes = list(toposort(terms))
     for node in reversed(nodes):
         op, passed = op_of(node.outputs[0]), []

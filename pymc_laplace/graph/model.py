@@ -11,17 +11,15 @@ from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
 from pymc.util import get_transformed_name
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.random.basic import MvNormalRV
-from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.xtensor.basic import xtensor_from_tensor
 
-from pymc_laplace.compat import building_graphs, own_log_density
+from pymc_laplace.compat import building_graphs
 from pymc_laplace.errors import LaplaceError
 from pymc_laplace.graph import roles
 from pymc_laplace.graph.leaves import find_leaves
-from pymc_laplace.graph.rewrites import freeze, op_of, rebuild, stabilise
+from pymc_laplace.graph.rewrites import freeze, rebuild, stabilise
 from pymc_laplace.graph.start import as_tensors, check_model, starting_values
+from pymc_laplace.graph.terms import direct_terms, is_random
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +145,7 @@ class ModelGraph:
         terms = [*terms, *self.express(model.potentials), *densities.values()]
         names = [v.name for v in [*derived, *model.potentials, *densities]]
         by_name = dict(zip(names, stabilise(terms, self.inputs), strict=True))
-        if random := [name for name, term in by_name.items() if _is_random(term)]:
+        if random := [name for name, term in by_name.items() if is_random(term)]:
             raise LaplaceError(
                 f"{', '.join(random)} depends on a random variable that is not in the model, so "
                 "its density changes at every evaluation. Give that variable a name."
@@ -155,24 +153,11 @@ class ModelGraph:
         return {rv.name: by_name.pop(rv.name) for rv in rvs}, by_name
 
     def _direct_terms(self, rvs: list[Any]) -> list[Any] | None:
-        """Ask each distribution for its density, if PyMC's slow derivation would do no more."""
-        if self._has_dims or not all(map(_is_elementary, rvs)):
-            return None
-        terms = []
-        for rv in rvs:
-            try:
-                term = own_log_density(rv, rv)
-            except NotImplementedError:
-                return None
-            if transform := self.transforms.get(rv):
-                jacobian = transform.log_jac_det(self._values[rv], *rv.owner.inputs)
-                if jacobian.ndim > term.ndim:
-                    return None
-                extra = tuple(range(jacobian.ndim, term.ndim))
-                term = (term.sum(extra) if extra else term) + jacobian
-            terms.append(term)
-        terms = self._freeze(terms)
-        return None if any(map(_is_random, terms)) else terms
+        terms = (
+            None if self._has_dims else direct_terms(self.model, rvs, self._values, self.transforms)
+        )
+        terms = terms and self._freeze(terms)
+        return None if not terms or any(map(is_random, terms)) else terms
 
     def split(self, points: np.ndarray) -> list[np.ndarray]:
         """Turn flat points, one per column, into the inputs of a program."""
@@ -192,20 +177,6 @@ class ModelGraph:
 
 def _all_variables(model: pm.Model) -> list[Any]:
     return model.basic_RVs + model.potentials + model.deterministics
-
-
-def _is_elementary(rv: Any) -> bool:
-    """Tell whether a variable has one of PyMC's own distributions, and is not built from others."""
-    op = rv.owner.op
-    module = type(op).__module__.removeprefix("pymc.distributions.")
-    listed = module in ("pytensor.tensor.random.basic", "continuous", "discrete", "multivariate")
-    # PyMC's derivation spots a normal that is given by its precision.
-    return listed and not isinstance(op, MvNormalRV)
-
-
-def _is_random(term: Any) -> bool:
-    shapes = [v for v in ancestors([term]) if isinstance(op_of(v), Shape | Shape_i)]
-    return any(isinstance(v.type, RandomType) for v in ancestors([term], blockers=shapes))
 
 
 def _named(rvs: list[Any], latent: Sequence[str] | None) -> list[Any] | None:

@@ -17,14 +17,15 @@ from pytensor.tensor import special
 from pytensor.tensor.basic import Alloc, ARange, Join, MakeVector, ScalarFromTensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.extra_ops import Repeat
+from pytensor.tensor.extra_ops import CumOp, Repeat
 from pytensor.tensor.math import All, Dot, Sum
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 from scipy import sparse
 
 from pymc_laplace.backend.elementwise import LogNdtr
-from pymc_laplace.backend.kernels import SPARSE_PRODUCTS
+from pymc_laplace.backend.gaussian import GaussianDensity
+from pymc_laplace.backend.kernels import SCATTERING, SPARSE_PRODUCTS
 from pymc_laplace.backend.lazy import LazyRows
 from pymc_laplace.backend.tracing import evaluate
 from pymc_laplace.graph import checks
@@ -90,7 +91,7 @@ def stabilise(terms: Sequence[Any], parameters: Sequence[Any]) -> list[Any]:
         rewritten = rewrite_pregrad(rebuild([terms[i] for i in intricate], {}))
         for i, term in zip(intricate, rebuild(rewritten, {}, _simplify), strict=True):
             terms[i] = term
-    outer, varying, replaced = checks.outer_checks(terms), set(parameters), {}
+    outer, varying, replaced = checks.outer_checks(terms), set(parameters), dict[Any, Any]()
     for node in toposort(terms):
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
@@ -113,6 +114,8 @@ _PLAIN = (
     *(*MOVES, *SPARSE_PRODUCTS, All, CheckAndRaise, Dot, Join, MakeVector, ScalarFromTensor, Sum),
     *(ps.Add, ps.Sub, ps.Mul, ps.TrueDiv, ps.Neg, ps.Reciprocal, ps.Sqr, ps.Sqrt, ps.Pow, ps.Abs),
     *(ps.Exp, ps.Log, ps.Log1p, ps.Sigmoid, ps.Softplus, ps.GammaLn, ps.Cast, ps.Switch, LogNdtr),
+    *(ps.Sin, ps.Cos, ps.Tanh, ps.Maximum, ps.Minimum, ps.Clip, ps.Second, CumOp, *SCATTERING),
+    GaussianDensity,
     *(special.LogSoftmax, special.Softmax, special.XLogY, special.XLog1PY),
 )
 
@@ -128,25 +131,28 @@ def _is_plain(term: Any, parameters: Sequence[Any]) -> bool:
         if varying.isdisjoint(node.inputs) or getattr(output.type, "dtype", None) == "bool":
             continue
         varying.update(node.outputs)
-        op, count = op_of(output), sum(v in exponential for v in node.inputs)
-        if not isinstance(op, _PLAIN):
+        op, marked = op_of(output), [v for v in node.inputs if v in exponential]
+        if not isinstance(op, _PLAIN) or (marked and _may_be_unstable(output, marked)):
             return False
-        if count and isinstance(op, ps.Log | ps.Log1p | special.XLogY | special.XLog1PY):
-            if node.inputs[-1] in exponential:
-                return False
-        elif (isinstance(op, ps.TrueDiv | ps.Mul) and count > 1) or (
-            count and isinstance(op, ps.Add | ps.Sub) and _cancels(output)
-        ):
-            return False
-        elif count or isinstance(op, _BOUNDED):
+        if marked or isinstance(op, _BOUNDED):
             exponential.add(output)
     return True
 
 
-def _cancels(variable: Any) -> bool:
-    """Recognise 1 - exp(x) and 1 - sigmoid(x)."""
-    shift, factor, base = affine(variable)
-    return shift == -factor and isinstance(op_of(base), _BOUNDED)
+def _may_be_unstable(variable: Any, exponentials: list[Any]) -> bool:
+    op, last = op_of(variable), variable.owner.inputs[-1]
+    if isinstance(op, ps.Log | ps.Log1p | special.XLogY | special.XLog1PY):
+        return last in exponentials
+    if isinstance(op, ps.Add | ps.Sub):
+        shift, factor, base = affine(variable)
+        return shift == -factor and isinstance(op_of(base), _BOUNDED)
+    if len(exponentials) < 2:
+        return False
+    if isinstance(op, ps.TrueDiv):
+        while isinstance(op_of(last), MOVES):
+            last = last.owner.inputs[0]
+        return isinstance(op_of(last), ps.Add | ps.Sub | Sum)
+    return isinstance(op, ps.Mul) and any(isinstance(op_of(v), ps.Sigmoid) for v in exponentials)
 
 
 def fold(variable: Any) -> Any:
@@ -183,7 +189,12 @@ def _holds(condition: Any) -> bool:
 
 
 def _evaluated(variable: Any) -> Any:
-    return pt.constant(evaluate([variable], {})[0].astype(variable.type.dtype))
+    op, first = variable.owner.op, variable.owner.inputs[0]
+    if isinstance(op, DimShuffle) and op.is_left_expand_dims:  # most of the calls
+        value = np.reshape(first.data, variable.type.shape)
+    else:
+        value = evaluate([variable], {})[0].astype(variable.type.dtype)
+    return pt.TensorConstant(pt.TensorType(variable.type.dtype, value.shape), value)
 
 
 def _fold_elementwise(variable: Any) -> Any:

@@ -100,7 +100,13 @@ def stable_form(variable: Any) -> Any:
     """Rewrite the op that makes a variable."""
     op, inputs = op_of(variable), variable.owner.inputs
     if isinstance(op, ps.Log | ps.Log1p):
-        return _log(inputs[0], float(isinstance(op, ps.Log1p)))
+        log, (shift, factor, base) = (
+            _log(inputs[0], float(isinstance(op, ps.Log1p))),
+            affine(inputs[0]),
+        )
+        if log is None and isinstance(op, ps.Log) and shift == 1:
+            return pt.log1p(base if factor == 1 else np.float64(factor) * base)
+        return log
     if isinstance(op, special.XLogY | special.XLog1PY):
         weight, log = inputs[0], _log(inputs[1], float(isinstance(op, special.XLog1PY)))
         if log is None or number(weight) not in (None, 0):
