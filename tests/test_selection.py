@@ -149,7 +149,7 @@ def test_a_row_of_weight_three_is_three_observations():
 
 
 @pytest.mark.filterwarnings("ignore::pymc_laplace.LaplaceWarning")
-@pytest.mark.parametrize("family", ["logistic", "normal"])
+@pytest.mark.parametrize("family", ["logistic", "normal", "generative"])
 def test_many_rows_are_scored_as_if_by_every_draw(family, monkeypatch):
     X, y = logistic_data(6000, 4)
     X[0] *= 25
@@ -159,6 +159,8 @@ def test_many_rows_are_scored_as_if_by_every_draw(family, monkeypatch):
             pm.Bernoulli("y", logit_p=eta, observed=y)
         else:
             pm.Normal("y", eta, pm.HalfNormal("sigma"), observed=y + X[:, 0])
+    if family == "generative":
+        model = pml.generative_model(X[1:, :2], y[1:])
     result = fit(model)
     quick = pml.loo(result, model)
     monkeypatch.setattr(loo_module, "_FEW_DENSITIES", np.inf)
@@ -195,13 +197,3 @@ def test_a_generative_model_is_scored_by_the_label_given_its_row(covariance):
         others = pml.generative_model(X.drop(row), y.drop(row), covariance=covariance)
         p = pml.predict_proba(fit(others), X.loc[[row]]).sel({"class": y[row]}).item()
         assert found.elpd_i[row] == pytest.approx(np.log(p), abs=0.1)
-
-
-def test_many_rows_of_a_generative_model_are_scored_as_if_by_every_draw(monkeypatch):
-    model = pml.generative_model(*logistic_data(4000, 2))
-    result = fit(model)
-    quick = pml.loo(result, model)
-    monkeypatch.setattr(loo_module, "_FEW_DENSITIES", np.inf)
-    full = pml.loo(result, model)
-    assert not np.array_equal(quick.elpd_i, full.elpd_i)
-    np.testing.assert_allclose(quick.elpd_i, full.elpd_i, atol=3e-4)
