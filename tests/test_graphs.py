@@ -64,6 +64,7 @@ BATCHED = {
         pt.signal.convolve1d(m.ravel(), v, mode=k) for k in ("full", "valid")
     ],
     "convolve rows": lambda m, v: pt.signal.convolve1d(v[:2], m),
+    "vectorised": lambda m, v: pt.vectorize(lambda r, x: r[r.argmax()] * x[::-1].cumsum(), "(n),(n)->(n)")(m, m.T),
     "determinant": lambda m, v: [pt.linalg.det(m), pt.linalg.inv(m)],
     "solve": lambda m, v: [pt.linalg.solve(m, v), pt.linalg.solve(spd(m), m, assume_a="pos")],
     "symmetric solve": lambda m, v: pt.linalg.solve(spd(m), v, assume_a="sym"),
@@ -277,7 +278,7 @@ def test_a_root_of_an_exact_zero_has_a_slope():
 
 def test_the_terms_compile_with_numba():
     with pm.Model() as model:
-        pm.Bernoulli("y", pm.math.invprobit(pm.Flat("eta")), observed=1)
+        pm.Bernoulli("y", pt.erfc(-pm.Flat("eta") / np.sqrt(2)) / 2, observed=1)
     graph, total = graph_of(model)
     function = pytensor.function(graph.inputs, [total, pt.grad(total, *graph.inputs)], mode="NUMBA")
     close(function(-40.0), [special.log_ndtr(-40.0), 40.02496885])

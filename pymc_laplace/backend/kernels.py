@@ -41,7 +41,32 @@ def kernel(op: Any, site: Site) -> Kernel | None:
         return _search(core, site)
     if type(core) in linalg.KERNELS:
         return linalg.KERNELS[type(core)](core, site)
-    return KERNELS[type(op)](op, site) if type(op) in KERNELS else None
+    if type(core) not in KERNELS:
+        return None
+    return KERNELS[type(op)](op, site) if core is op else _blockwise(op, site)
+
+
+def _blockwise(op: Any, site: Site) -> Kernel | None:
+    """Treat the axes that an op is mapped over as more batch axes."""
+    count = len(site.shapes[0]) - len(op.inputs_sig[0])
+    stack = np.broadcast_shapes(*(shape[:count] for shape in site.shapes))
+    varies = [v or math.prod(s[:count]) != 1 for v, s in zip(site.varies, site.shapes, strict=True)]
+    shapes = [shape[count:] for shape in site.shapes]
+    constants = [
+        None if flag else value.reshape(shape)
+        for flag, value, shape in zip(varies, site.constants, shapes, strict=True)
+    ]
+    ndim = site.batch_ndim + count
+    core = kernel(op.core_op, Site(shapes, constants, varies, site.dtypes, ndim))
+    if core is None or len(op.outputs_sig) > 1:
+        return None
+    front, back = range(count), range(-ndim, -site.batch_ndim)
+
+    def apply(*arrays: np.ndarray) -> np.ndarray:
+        result = np.moveaxis(core.function(*(np.moveaxis(a, front, back) for a in arrays)), back, front)
+        return expanded(result, stack + result.shape[count:])
+
+    return Kernel(apply, core.operands, passes=core.passes, calls=core.calls + 10)
 
 
 def _register(*classes: type) -> Callable:
