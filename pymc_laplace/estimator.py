@@ -27,7 +27,7 @@ from pymc_laplace.fit import laplace_fit
 from pymc_laplace.models.blueprint import get_blueprint
 from pymc_laplace.models.regression import logistic_model, probit_model, softmax_model
 from pymc_laplace.models.scores import read_scores
-from pymc_laplace.posterior.predict import Predictor
+from pymc_laplace.posterior.predictor import Predictor
 
 
 class LaplaceClassifier(ClassifierMixin, BaseEstimator):

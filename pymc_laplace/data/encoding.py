@@ -104,7 +104,20 @@ class Encoding:
         """Whether every term is one column as it stands, or that column's levels."""
         singles = all(len(p.parts) == 1 and p.scale == 1 for p in self.products or ())
         bare = all(e.is_column or e.categorical_column is not None for e in self.expressions)
-        return singles and bare and not self.extras
+        # A column that is in two terms, as in `x + C(x)`, is not.
+        once = len(self.expressions) <= len(self.columns)
+        return singles and bare and once and not self.extras
+
+    def features_of(self, column: str) -> list[int]:
+        """Return the positions of the features that read a column."""
+        if self.products is None:
+            return [i for i, name in enumerate(self.features) if name == column]
+        reads = [
+            any(column in part.expression.columns for part in product.parts)
+            for product in self.products
+            for _ in product.names
+        ]
+        return [i for i, expanded in enumerate(self.kept) if reads[expanded]]
 
     def span(self, extra: Smooth | Slopes) -> slice:
         """Return the matrix's columns that belong to one of the extras."""

@@ -12,6 +12,7 @@ from pymc_laplace.data.table import Table
 from pymc_laplace.models.blueprint import Blueprint
 from pymc_laplace.models.scores import BATCH_SIZE, Scores, read_scores
 from pymc_laplace.posterior.changes import Change
+from pymc_laplace.posterior.expansion import expanded_effects
 from pymc_laplace.posterior.marginals import SAMPLE_DIMS
 
 # The central difference's step in a score, which has no units.
@@ -38,6 +39,9 @@ def average_effects(
     # Group effects stay uncertain however many the rows, so a sample would widen the intervals.
     if max_rows is None or len(table) <= max_rows or blueprint.groups:
         return everything.effects(changes)
+    expanded = expanded_effects(blueprint, scores, table, shares, changes, max_rows)
+    if expanded is not None:
+        return expanded
 
     # All rows at the posterior mean, and a sample of them for each draw's departure from it. The
     # sample's error is then a share, about 1/√max_rows, of the posterior sd and not of the effect.

@@ -156,9 +156,8 @@ def marginal_effects(
     ci_prob : float, default 0.9
         The mass of the equal-tailed credible interval.
     max_rows : int or None, default 5000
-        With more rows, all are scored at the posterior mean, and a sample of this many gives each
-        draw's departure from that, to within a few percent of the posterior sd. None, or a model
-        with groups, scores every row under every draw.
+        With more rows, not every row is scored under every draw, and each draw's effect is within
+        a few percent of the posterior sd. None, or a model with groups, scores them all.
 
     Returns
     -------

@@ -1,6 +1,5 @@
 """Class probabilities, averaged over the posterior."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,15 +7,14 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pymc_laplace.data.blocks import map_blocks, row_blocks
 from pymc_laplace.data.columns import as_coordinate, examples
-from pymc_laplace.data.moments import require_finite_matrix
 from pymc_laplace.data.partitions import block_sizes, join, split
-from pymc_laplace.data.table import Request, Table, is_reference, make_request, read_table
+from pymc_laplace.data.table import Request, is_reference, make_request
 from pymc_laplace.models.blueprint import Blueprint
-from pymc_laplace.models.scores import BATCH_SIZE, Scores, read_scores
+from pymc_laplace.models.scores import read_scores
 from pymc_laplace.models.stored import blueprint_of
 from pymc_laplace.posterior.marginals import interval_ends, posterior_of
+from pymc_laplace.posterior.predictor import Predictor
 
 
 def predict_proba(
@@ -61,6 +59,11 @@ def predict_proba(
     xarray.DataArray
         With dims ("observation", "class"), after "chain" and "draw" if `return_draws`. The
         observations keep a pandas frame's index.
+
+    Notes
+    -----
+    Of thousands of rows, those whose score is nearly certain are predicted from its mean and
+    variance, to within 0.001 of what every draw would give.
     """
     posterior, blueprint = posterior_of(idata), blueprint_of(idata, model)
     request = prediction_request(blueprint, X, groups, offset, group_effects)
@@ -101,63 +104,6 @@ def predict_rows(
     coords |= {dim: posterior[dim].to_numpy() for dim in ("chain", "draw")}
     result = xr.DataArray(values, coords, (*dims, "chain", "draw"), name="probability")
     return result.transpose("chain", "draw", ...)
-
-
-@dataclass(frozen=True)
-class Predictor:
-    """Maps rows to (row, class, summary): the mean or the draws, then any interval's two ends."""
-
-    blueprint: Blueprint
-    scores: Scores
-    ends: list[float] | None = None  # the interval's, as probabilities
-    return_draws: bool = False
-
-    @property
-    def row_shape(self) -> tuple[int, int]:
-        """The shape of one row's result."""
-        centre = self.scores.constant.shape[1] if self.return_draws else 1
-        return len(self.blueprint.classes), centre + 2 * (self.ends is not None)
-
-    def __call__(self, request: Request, threads: bool = False) -> np.ndarray:
-        """Predict in-memory rows, never holding more than a block of rows by draws."""
-        table = read_table(request)
-        result = np.empty((len(table), *self.row_shape))
-        width = max(len(self.blueprint.encoding.names), 16)
-        for rows in row_blocks(len(table), BATCH_SIZE // width):
-            self._predict_batch(table.take(rows), table.index[rows], result[rows], threads)
-        return result
-
-    def _predict_batch(self, table: Table, index: pd.Index, out: np.ndarray, threads: bool) -> None:
-        blueprint = self.blueprint
-        X = blueprint.encoding.encode(table.X)
-        require_finite_matrix(X, blueprint.encoding.names, index)
-        score = self.scores.on(table)
-        # The position among the outcomes, which start with the baseline, of each class.
-        order = blueprint.outcomes.get_indexer(blueprint.classes)
-
-        def predict_block(rows: slice) -> None:
-            out[rows] = self._probabilities(score(X, rows))[:, order]
-
-        map_blocks(predict_block, self.scores.blocks(len(table)), threads)
-
-    def _probabilities(self, scores: np.ndarray) -> np.ndarray:
-        if scores.shape[1] > 1:
-            return self._summarise(self.blueprint.link.probabilities(scores))
-        draws, is_baseline = self.blueprint.link.rarer_probability(scores[:, 0])
-        rarer = self._summarise(draws)
-        other = 1 - rarer
-        if self.ends is not None:
-            other[:, -2:] = other[:, [-1, -2]]
-        pair = np.stack([rarer, other], axis=1)
-        return np.where(is_baseline[:, None, None], pair, pair[:, ::-1])
-
-    def _summarise(self, draws: np.ndarray) -> np.ndarray:
-        centre = draws if self.return_draws else draws.mean(axis=-1, keepdims=True)
-        if self.ends is None:
-            return centre
-        # Sorting is vectorised, and makes the selection inside np.quantile nearly free.
-        ends = np.quantile(np.sort(draws), self.ends, axis=-1, overwrite_input=True)
-        return np.concatenate([centre, np.moveaxis(ends, 0, -1)], axis=-1)
 
 
 def prediction_request(
