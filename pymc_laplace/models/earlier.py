@@ -1,8 +1,8 @@
 """An earlier posterior as the prior, so that a new batch of rows needs none of the old ones.
 
-The prior is the normal with the draws' mean and covariance, in a space where the parameters are
-free: sds are logs, and cutpoints are the first and the logs of the gaps. The levels of the largest
-factor are independent given all else, so each needs only its regression on the rest.
+The prior has the draws' mean, covariance and any clear skewness, in a space where the parameters
+are free: sds are logs, and cutpoints are the first and the logs of the gaps. The levels of the
+largest factor are independent given all else, and are described one by one.
 """
 
 from dataclasses import dataclass, replace
@@ -26,12 +26,15 @@ from pymc_laplace.models.effects import (
     correlated_pairs,
     effect_dims,
 )
+from pymc_laplace.models.earlier_levels import add_levels
 from pymc_laplace.models.priors import beta_sizes
 
 # With fewer, the error in a sample covariance is a tenth of an sd or more.
 _DRAWS_PER_PARAMETER = 25
 # A skewness of 0.9 puts a normal's 5% and 95% points a quarter of an sd out.
 _MAX_SKEWNESS = 0.9
+# Third moments grow in number with the cube of the parameters.
+_MOST_BENT = 40
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,14 @@ def add_from_earlier(blueprint: Blueprint, result: xr.DataTree | xr.Dataset) -> 
     is_tree = isinstance(result, xr.DataTree)
     posterior = result.children.get("posterior", result).to_dataset() if is_tree else result
     draws = _free_draws(posterior, blueprint)
-    sizes = {g.dim: draws[f"{g.dim}_effect"].size for g in blueprint.groups}
-    largest = f"{max(sizes, key=sizes.__getitem__)}_effect" if sizes else None
-    values = _add_normal({k: v for k, v in draws.items() if k != largest}, largest, draws)
+    largest = max(blueprint.groups, key=lambda g: draws[f"{g.dim}_effect"].size, default=None)
+    apart = None if largest is None else draws.pop(f"{largest.dim}_effect")
+    values, white, z = _add_joint(draws)
+    if largest is not None and apart is not None:
+        sds = read.read_root(posterior, blueprint, largest) * class_share(blueprint)
+        root = _root(blueprint, largest, values[f"{largest.dim}_sd"])
+        root = {at: entry * class_share(blueprint) for at, entry in root.items()}
+        values[f"{largest.dim}_effect"] = add_levels(largest.dim, apart, sds, white, root, z)
 
     beta = cutpoints = None
     if blueprint.features:
@@ -102,12 +110,10 @@ def _pairs(blueprint: Blueprint, grouping: Grouping) -> list[tuple[int, int]]:
     return correlated_pairs(slopes) if (slopes := blueprint.slopes_of(grouping)) else []
 
 
-def _add_normal(
-    joint: dict[str, np.ndarray], largest: str | None, draws: dict[str, np.ndarray]
-) -> dict[str, TensorVariable]:
-    """Return the parameters as functions of standard normals."""
+def _add_joint(draws: dict[str, np.ndarray]) -> tuple[dict[str, Any], np.ndarray, TensorVariable]:
+    """Return the parameters, their whitened draws, and the variable that stands for those."""
     count = draws["beta"].shape[-1]
-    flat = np.vstack([values.reshape(-1, count) for values in joint.values()])
+    flat = np.vstack([values.reshape(-1, count) for values in draws.values()])
     if count < _DRAWS_PER_PARAMETER * len(flat):
         raise ValueError(
             f"prior= has {count:,} draws, too few for the covariance of {len(flat):,} parameters. "
@@ -117,22 +123,32 @@ def _add_normal(
     mean = flat.mean(axis=1)
     white, upper = np.linalg.qr((flat.T - mean) / np.sqrt(count))
     z = pm.Normal("earlier_standard", shape=len(flat))
+    z = _with_skewness(z, white * np.sqrt(count))
     values, start = {}, 0
-    for name, sample in joint.items():
+    for name, sample in draws.items():
         rows = slice(start, start := start + sample.size // count)
         values[name] = (mean[rows] + pt.dot(upper.T[rows], z)).reshape(sample.shape[:-1])
-    if largest is not None:
-        shape = draws[largest].shape[:-1]
-        effects = draws[largest].reshape(shape[0], -1, count)
-        centre = effects.mean(axis=-1)
-        deviations = (effects - centre[..., None]) / np.sqrt(count)
-        slopes = deviations @ white
-        roots = np.linalg.cholesky(deviations @ deviations.mT - slopes @ slopes.mT)
-        own = pm.Normal(f"earlier_{largest}_standard", shape=centre.shape)
-        shared = pt.dot(slopes.reshape(-1, len(flat)), z).reshape(centre.shape)
-        apart = pt.add(*(roots[..., k] * own[:, k, None] for k in range(centre.shape[1])))
-        values[largest] = (centre + shared + apart).reshape(shape)
-    return values
+    return values, white * np.sqrt(count), z
+
+
+def _with_skewness(z: TensorVariable, white: np.ndarray) -> TensorVariable:
+    """Bend standard normals to have the third moments of whitened draws, if those stand out.
+
+    This is the first term of a Cornish-Fisher expansion, in several variables.
+    """
+    count, size = white.shape
+    if size > _MOST_BENT:
+        return z
+    squares = (white[:, :, None] * white[:, None] - np.eye(size)).reshape(count, -1)
+    third = white.T @ squares / count
+    # The sum of squares that normal draws would show.
+    noise = size * (size + 1) * (size + 2) / count
+    if (signal := np.sum(third**2)) < 2 * noise:
+        return z
+    bend = third * (1 - noise / signal) / 6
+    covariance = np.eye(size) + 2 * bend @ bend.T
+    bent = z + pt.dot(bend, (z[:, None] * z - np.eye(size)).ravel())
+    return pt.dot(np.linalg.inv(np.linalg.cholesky(covariance)), bent)
 
 
 def _warn_if_skewed(beta: np.ndarray) -> None:
@@ -145,14 +161,19 @@ def _warn_if_skewed(beta: np.ndarray) -> None:
         )
 
 
+def _root(blueprint: Blueprint, grouping: Grouping, free: TensorVariable) -> Entries:
+    """Return the Cholesky factor of the effects' covariance from its free form."""
+    pairs = _pairs(blueprint, grouping)
+    terms = free.type.shape[0] - len(pairs)
+    root: Entries = {(i, i): pt.exp(free[i]) for i in range(terms)}
+    return root | {(i, k): free[terms + n] * root[k, k] for n, (k, i) in enumerate(pairs)}
+
+
 def _add_effects(blueprint: Blueprint, grouping: Grouping, values: dict[str, Any]) -> list[Any]:
     """Join the earlier levels' effects to those of new levels, drawn from their distribution."""
     name, slopes = grouping.dim, blueprint.slopes_of(grouping)
-    free, known = values[f"{name}_sd"], values[f"{name}_effect"]
+    root, known = _root(blueprint, grouping, values[f"{name}_sd"]), values[f"{name}_effect"]
     levels, *_, terms = known.type.shape
-    root: Entries = {(i, i): pt.exp(free[i]) for i in range(terms)}
-    for number, (k, i) in enumerate(_pairs(blueprint, grouping)):
-        root[i, k] = free[terms + number] * root[k, k]
     effects = [known[..., i] for i in range(terms)]
     if new := len(grouping.levels) - levels:
         standard = pm.Normal(f"{name}_standard", shape=(new, *known.type.shape[1:]))
