@@ -1,4 +1,4 @@
-"""Formulas: formulaic's own matrices, terms that new rows can repeat, and the prior's symmetries."""
+"""Formulas: formulaic's matrices, terms that new rows can repeat, and the prior's symmetries."""
 
 import formulaic
 import numpy as np

@@ -103,7 +103,7 @@ def test_predictions_effects_and_predictive_draws(link, noise):
 
 
 def test_order_is_demanded_and_pointed_to():
-    with pytest.raises(ValueError, match="no order.*ordered=True"):
+    with pytest.raises(ValueError, match=r"no order.*ordered=True"):
         pml.ordinal_model(FORMULA, table("MASS", "housing"))
     with pytest.warns(UserWarning, match="ordinal_model"):
         pml.softmax_model(FORMULA, HOUSING)

@@ -96,7 +96,8 @@ class _Parser:
     def formula(self, reserved: list[str], intercept: bool) -> Formula:
         import formulaic
 
-        code, groups = self.aliases.text, []
+        code = self.aliases.text
+        groups: list[GroupTerm] = []
         for start, bar, stop in reversed(list(self._find_group_terms())):
             groups = self._group_terms(code[start + 1 : bar], code[bar:stop]) + groups
             # A term that is taken out again, so that the signs around it still make sense.

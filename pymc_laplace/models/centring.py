@@ -187,7 +187,7 @@ def _centre_products(blocks: list[Block], columns: _Columns, by_level: bool) -> 
             for other, weight in weights.items():
                 lower[other, position] += weight
         roots = [_level_root(part, by_level) for part in block.parts if has_levels]
-        root = reduce(np.kron, reversed(roots), np.eye(1)) if roots else np.eye(len(spreads))
+        root = reduce(np.kron, roots[::-1]) if roots else np.eye(len(spreads))
         scale[np.ix_(block.positions, block.positions)] = root * spreads
     # Features depend only on lower-order ones, so the series for the inverse ends.
     forward, power, step = np.eye(size), -lower.toarray(), -lower.tocsr()

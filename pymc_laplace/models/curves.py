@@ -21,43 +21,35 @@ class LogIntervalProbability(SymbolicOp):
 
     inline = True
 
-    @staticmethod
-    def log_density(x: TensorVariable) -> TensorVariable:
-        """Return log F'(x)."""
-        raise NotImplementedError
-
-    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[TensorVariable]:
-        """Divide the density at each end by the probability, in logs."""
-        lower, upper = (cotangents[0] * pt.exp(self.log_density(x) - outputs[0]) for x in inputs)
-        return [-lower, upper]
-
 
 class LogLogisticInterval(LogIntervalProbability):
     """The interval's log probability under the standard logistic distribution."""
-
-    @staticmethod
-    def log_density(x: TensorVariable) -> TensorVariable:
-        """Return the log of σ(x) σ(-x)."""
-        return x - 2 * pt.softplus(x)
 
     def build_inner_graph(self, lower: TensorVariable, upper: TensorVariable) -> list:
         """Use σ(b) - σ(a) = σ(b) σ(-a) (1 - exp(a - b))."""
         gap = pt.log(-pt.expm1(pt.maximum(lower - upper, _NEGLIGIBLE)))
         return [gap - pt.softplus(-upper) - pt.softplus(lower)]
 
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[TensorVariable]:
+        """Differentiate the three factors' logs."""
+        (lower, upper), (cotangent,) = inputs, cotangents
+        gap = 1 / pt.expm1(pt.minimum(upper - lower, -_NEGLIGIBLE))
+        return [-cotangent * (pt.sigmoid(lower) + gap), cotangent * (pt.sigmoid(-upper) + gap)]
+
 
 class LogNormalInterval(LogIntervalProbability):
     """The interval's log probability under the standard normal distribution."""
-
-    @staticmethod
-    def log_density(x: TensorVariable) -> TensorVariable:
-        """Return log φ(x)."""
-        return -(pt.sqr(x) + math.log(2 * math.pi)) / 2
 
     def build_inner_graph(self, lower: TensorVariable, upper: TensorVariable) -> list:
         """Mirror the interval into the lower tail, where log Φ keeps its precision."""
         high, low = log_ndtr(pt.minimum(upper, -lower)), log_ndtr(pt.minimum(lower, -upper))
         return [high + pt.log(-pt.expm1(pt.maximum(low - high, _NEGLIGIBLE)))]
+
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[TensorVariable]:
+        """Divide the density at each end by the probability, in logs."""
+        scale = outputs[0] + math.log(2 * math.pi) / 2
+        lower, upper = (cotangents[0] * pt.exp(-pt.sqr(x) / 2 - scale) for x in inputs)
+        return [-lower, upper]
 
 
 class Curve(ABC):

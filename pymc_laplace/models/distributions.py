@@ -12,7 +12,7 @@ from typing import Any, override
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.continuous import TruncatedNormalRV
+from pymc.distributions.continuous import FlatRV, TruncatedNormalRV
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
 from pymc.distributions.shape_utils import rv_size_is_none
 from pymc.distributions.transforms import Interval, _default_transform
@@ -36,7 +36,7 @@ class BuiltRV(SymbolicRandomVariable):
         """Return a new random variable."""
         rng, size = normalize_rng_param(rng), normalize_size_param(size)
         inputs = [rng, size, *map(pt.as_tensor_variable, parameters)]
-        return _op(cls, options, tuple(variable.type for variable in inputs))(*inputs)
+        return _op(cls, options, tuple(v.type for v in inputs))(*inputs)  # type: ignore[arg-type]
 
     @classmethod
     def core_shapes(cls, options: tuple) -> str:
@@ -191,10 +191,19 @@ class SortedNormalRV(BuiltRV):
 
     @override
     def start(self, rv: TensorVariable, *parameters: Any) -> TensorVariable:
-        return pt.zeros_like(rv) + evenly_spaced(*self.options)
+        return pt.zeros_like(rv) + _evenly_spaced(*self.options)
 
 
-def evenly_spaced(count: int) -> np.ndarray:
+class SortedFlatRV(FlatRV):
+    """A flat vector that starts in order; a model with an `initval` cannot be copied."""
+
+
+@_support_point.register(SortedFlatRV)
+def _sorted_start(op: SortedFlatRV, rv: TensorVariable, *inputs: Any) -> TensorVariable:
+    return pt.zeros_like(rv) + _evenly_spaced(rv.type.shape[-1])
+
+
+def _evenly_spaced(count: int) -> np.ndarray:
     """Return cutpoints that make the classes equally likely under the logit link."""
     share = np.arange(1, count + 1) / (count + 1)
     return np.log(share / (1 - share))

@@ -18,6 +18,7 @@ from pymc_laplace.data.columns import warn
 from pymc_laplace.errors import LaplaceWarning
 from pymc_laplace.models import draws as read
 from pymc_laplace.models.blueprint import Blueprint, Grouping, smooth_stem
+from pymc_laplace.models.earlier_levels import add_levels
 from pymc_laplace.models.effects import (
     Entries,
     add_spreads,
@@ -26,7 +27,6 @@ from pymc_laplace.models.effects import (
     correlated_pairs,
     effect_dims,
 )
-from pymc_laplace.models.earlier_levels import add_levels
 from pymc_laplace.models.priors import beta_sizes
 
 # With fewer, the error in a sample covariance is a tenth of an sd or more.
@@ -57,7 +57,7 @@ def check_earlier(blueprint: Blueprint) -> None:
         )
 
 
-def add_from_earlier(blueprint: Blueprint, result: xr.DataTree | xr.Dataset) -> Parameters:
+def add_from_earlier(blueprint: Blueprint, result: Any) -> Parameters:
     """Add all of a model's parameters, with an earlier fit's posterior as their prior."""
     is_tree = isinstance(result, xr.DataTree)
     posterior = result.children.get("posterior", result).to_dataset() if is_tree else result

@@ -22,6 +22,8 @@ from pymc_laplace.models.priors import add_coefficients
 from pymc_laplace.models.recipe import Recipe
 from pymc_laplace.models.stored import stored_blueprint
 
+_GIVEN = ("trials", "weights")
+
 
 def build_regression(
     recipe: Recipe, prior_precision: float | None, prior: Any, latent: bool = False
@@ -50,7 +52,7 @@ def build_regression(
         else:
             parameters = _add_parameters(design, prior_precision, prior)
         eta = _linear_predictor(blueprint, data, parameters)
-        given = {name: data[name] for name in ("trials", "weights") if name in data}
+        given = {name: values for name, values in sorted(data.items()) if name in _GIVEN}
         if parameters.cutpoints is not None:
             given["cutpoints"] = parameters.cutpoints
         if recipe.request.is_lazy:

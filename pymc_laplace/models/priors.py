@@ -9,6 +9,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.distributions.transforms import ordered
+from pymc.pytensorf import normalize_rng_param
 from pytensor.tensor import TensorVariable
 
 from pymc_laplace.data.columns import examples
@@ -16,10 +17,10 @@ from pymc_laplace.models.blueprint import Blueprint, smooth_stem, stem
 from pymc_laplace.models.centring import Whitening, whiten
 from pymc_laplace.models.design import Design
 from pymc_laplace.models.distributions import (
+    SortedFlatRV,
     SortedNormalRV,
     StandardisedNormalRV,
     along_features,
-    evenly_spaced,
 )
 
 # The horseshoe's prior guess at the share of coefficients that are far from zero.
@@ -197,13 +198,11 @@ def _add_horseshoe(design: Design, whitening: Whitening) -> TensorVariable:
 
 def _add_cutpoints(blueprint: Blueprint, shift: Any, flat: bool) -> TensorVariable:
     """Add cutpoints that have the intercept's prior about the linear predictor's mean, `shift`."""
-    count = len(blueprint.classes) - 1
+    model, count = pm.modelcontext(None), len(blueprint.classes) - 1
+    options = {"dims": ("cutpoint",), "default_transform": ordered}
     if flat:
-        options = {"transform": ordered, "initval": evenly_spaced(count), "shape": count}
-        return pm.Flat("cutpoints", dims="cutpoint", **options)
+        _, rv = SortedFlatRV()(size=(count,), rng=normalize_rng_param(None), return_next_rng=True)
+        return model.register_rv(rv, "cutpoints", **options)
     rv = SortedNormalRV.make(np.float64(blueprint.link.curve.prior_scale), options=(count,))
-    model = pm.modelcontext(None)
-    centred = model.register_rv(
-        rv, "centred_cutpoints", dims=("cutpoint",), default_transform=ordered
-    )
+    centred = model.register_rv(rv, "centred_cutpoints", **options)
     return pm.Deterministic("cutpoints", centred + shift, dims="cutpoint")

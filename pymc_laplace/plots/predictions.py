@@ -77,14 +77,14 @@ def plot_probability(
     ):
         one = p.isel({"class": blueprint.classes.get_loc(label)})
         # Of several classes in several cases, colour tells the class and form the case.
-        shade, form = colour(number if is_binary else code), number if name else code
+        shade, form = number if is_binary else code, number if name else code
         if levels is None:
-            (artist,) = ax.plot(grid, one, **line(form) | {"color": shade})
-            ax.fill_between(grid, one.lower, one.upper, color=shade, alpha=0.2, lw=0)
+            (artist,) = ax.plot(grid, one, **line(form, shade))
+            ax.fill_between(grid, one.lower, one.upper, color=colour(shade), alpha=0.2, lw=0)
         else:
             x = np.arange(len(grid)) + 0.4 * ((position + 0.5) / (len(classes) * len(cases)) - 0.5)
-            (artist,) = ax.plot(x, one, linestyle="", **marker(form) | {"color": shade})
-            ax.vlines(x, one.lower, one.upper, color=shade)
+            (artist,) = ax.plot(x, one, linestyle="", **marker(form, shade))
+            ax.vlines(x, one.lower, one.upper, color=colour(shade))
         if is_binary:
             entries.append((artist, name or f"{'prior' if view.is_prior else 'posterior'} mean"))
         else:

@@ -21,14 +21,16 @@ def colour(position: int) -> str:
     return _COLOURS[position % len(_COLOURS)]
 
 
-def line(position: int) -> dict[str, Any]:
-    """Return the style of a series drawn as a line."""
-    return {"color": colour(position), "linestyle": _LINES[position % len(_LINES)]}
+def line(position: int, shade: int | None = None) -> dict[str, Any]:
+    """Return the style of a series drawn as a line, in its own colour or that at `shade`."""
+    form = _LINES[position % len(_LINES)]
+    return {"color": colour(position if shade is None else shade), "linestyle": form}
 
 
-def marker(position: int) -> dict[str, Any]:
+def marker(position: int, shade: int | None = None) -> dict[str, Any]:
     """Return the style of a series drawn as points."""
-    return {"color": colour(position), "marker": _MARKERS[position % len(_MARKERS)]}
+    form = _MARKERS[position % len(_MARKERS)]
+    return {"color": colour(position if shade is None else shade), "marker": form}
 
 
 def plain(label: Any) -> str:

@@ -2,7 +2,8 @@
 rates of 0.004 to incomes of 40,000, some correlated by 0.97), one text column, and an outcome that
 occurs in about 4% of rows. scikit-learn's peers get the columns encoded and standardised, and give
 a point estimate where ours give a posterior. Plots include drawing the figure. Imports are timed in
-fresh processes, ours after PyMC's.
+fresh processes, ours after PyMC's. Targets are multiples of scikit-learn's time: for intervals,
+`loo` and `marginal_effects`, a tenth of the multiple of its `predict_proba` that 0.1.0 took.
 """
 
 import subprocess
@@ -27,6 +28,14 @@ from tests.benchmarks.sampler import default_fit
 
 PACKAGES = ("arviz", "scikit-learn", "statsmodels")
 SMALL = 200
+# The most that a call may take, as a multiple of its peer's time.
+SMALL_TARGETS = {'`logistic_model`, `laplace_fit` "auto"': 15}
+LARGE_TARGETS = {
+    "`predict_proba`": 20,
+    "`predict_proba`, intervals": 154,
+    "`loo`": 254,
+    "`marginal_effects`": 33,
+}
 IMPORTS = """
 from time import perf_counter as now
 start = now()
@@ -95,6 +104,8 @@ def fitting(X, y, grade):
         "scikit-learn",
         lambda: LogisticRegression().fit(encoded, grade),
     )
+    ranks = np.unique(grade, return_inverse=True)[1]
+    yield "`ordinal_model`, `laplace_fit`", fit(pml.ordinal_model, X, ranks)
     yield (
         "`generative_model`, `laplace_fit`",
         fit(pml.generative_model, numeric, y),
@@ -125,17 +136,25 @@ def using(X, y):
         return az.loo(pm.compute_log_likelihood(idata.copy(), model=model, progressbar=False))
 
     yield "`predict_proba`", predict, *plug_in
-    yield "`predict_proba`, intervals", partial(predict, ci_prob=0.9)
+    yield "`predict_proba`, intervals", partial(predict, ci_prob=0.9), *plug_in
     yield "`LaplaceClassifier.predict_proba`", partial(classifier.predict_proba, X), *plug_in
     yield "`decide`", partial(pml.decide, p, [[0, 20], [1, 5], [2, 0]])
     # ArviZ needs all the rows × draws log-likelihoods in memory.
-    yield "`loo`", partial(pml.loo, idata, model), *(("ArviZ", arviz_loo) if len(X) < 1e4 else ())
+    yield (
+        "`loo`",
+        partial(pml.loo, idata, model),
+        *(("ArviZ", arviz_loo) if len(X) <= SMALL else plug_in),
+    )
     yield "`kfold`, 3 folds", partial(pml.kfold, model, folds=3, random_seed=0)
     yield "`summary`", partial(pml.summary, idata)
     yield "`model_probabilities`", partial(pml.model_probabilities, {"all": idata, "two": rival})
     yield "`odds_ratios`", partial(pml.odds_ratios, idata, model=model)
     effects = partial(pml.marginal_effects, idata, model=model)
-    yield "`marginal_effects`", effects, "statsmodels", logit.get_margeff
+    yield (
+        "`marginal_effects`",
+        effects,
+        *(("statsmodels", logit.get_margeff) if len(X) <= SMALL else plug_in),
+    )
     yield "`add_derived`", partial(pml.add_derived, idata, odds=lambda draws: np.exp(draws["beta"]))
     yield "`compare_posteriors`", partial(pml.compare_posteriors, {"normal": normal}, idata)
     yield "`plot_comparison`", drawn(pml.plot_comparison, {"normal": normal}, idata)
@@ -164,11 +183,13 @@ def time_calls(rows, options):
     _, calls = measure.timed(lambda: [*fitting(X, y, grade), *using(X, y)])
     for name, call, *peer in calls:
         case, ours = f"{name}, {rows:,} rows", warm_time(call, rows, options)
-        yield (
-            race(case, ours, peer[0], warm_time(peer[1], rows, options))
-            if peer
-            else Row(case, duration(ours))
-        )
+        most = (SMALL_TARGETS if rows == SMALL else LARGE_TARGETS).get(name)
+        if not peer:
+            yield Row(case, duration(ours))
+        elif most:
+            yield growth(case, ours, peer[0], warm_time(peer[1], rows, options), most)
+        else:
+            yield race(case, ours, peer[0], warm_time(peer[1], rows, options))
     timed = " ".join(name for name, *_ in calls)
     for name in pml.__all__:
         if f"`{name}`" not in timed and not name.endswith(("Error", "Warning")):
