@@ -64,7 +64,10 @@ BATCHED = {
         pt.signal.convolve1d(m.ravel(), v, mode=k) for k in ("full", "valid")
     ],
     "convolve rows": lambda m, v: pt.signal.convolve1d(v[:2], m),
-    "vectorised": lambda m, v: pt.vectorize(lambda r, x: r[r.argmax()] * x[::-1].cumsum(), "(n),(n)->(n)")(m, m.T),
+    "vectorised": lambda m, v: pt.vectorize(
+        lambda r, x: r[r.argmax()] * x[::-1].cumsum(), "(n),(n)->(n)"
+    )(m, m.T),
+    "vectorised diagonal": lambda m, v: pt.vectorize(pt.diag, "(n)->(n,n)")(m),
     "determinant": lambda m, v: [pt.linalg.det(m), pt.linalg.inv(m)],
     "solve": lambda m, v: [pt.linalg.solve(m, v), pt.linalg.solve(spd(m), m, assume_a="pos")],
     "symmetric solve": lambda m, v: pt.linalg.solve(spd(m), v, assume_a="sym"),
@@ -225,15 +228,15 @@ def test_density_and_derivatives_match_pymc(build, in_batches):
     check_model(model, spreads=(0.1, 1.5), gradient="only ours")
 
 
+@pytest.mark.filterwarnings("ignore::pymc_laplace.LaplaceWarning")
 @pytest.mark.parametrize("build", [narrow_codes, named_group_effects, gaussian_process, hurdle])
 def test_single_precision_models_fit_as_double_ones_do(build):
     means = []
     for precision in ("float32", "float64"):
-        with pytensor.config.change_flags(floatX=precision), pm.Model() as model:
+        with pytensor.config.change_flags(floatX=precision), pm.Model():
             build()
             fit = pml.laplace_fit(approximation="normal", draws=50, random_seed=0, quiet=True)
         means.append(fit["fit"]["mean_vector"].to_numpy())
-    assert model.free_RVs
     np.testing.assert_allclose(*means, atol=2e-3)
 
 

@@ -18,7 +18,7 @@ from pytensor.tensor.extra_ops import Unique
 from pytensor.tensor.type import DenseTensorType
 
 from pymc_laplace.backend.slots import Kernel, Slot, batch_shape, constant, expanded, working_dtype
-from pymc_laplace.compat import IfElse
+from pymc_laplace.compat import IfElse, building_graphs
 from pymc_laplace.errors import LaplaceError
 
 # A compiled function reuses its storage, and a user's op may too, so threads take turns.
@@ -112,6 +112,7 @@ def stack(tape: Any, slot: Slot, variable: Any) -> Slot:
     )
 
 
+@building_graphs()
 def lower(tracer: Any, node: Any, arguments: list[Slot]) -> list[Slot]:
     """Record a node as a loop over the batch."""
     tracer.fill_in(arguments)

@@ -63,7 +63,9 @@ def _blockwise(op: Any, site: Site) -> Kernel | None:
     front, back = range(count), range(-ndim, -site.batch_ndim)
 
     def apply(*arrays: np.ndarray) -> np.ndarray:
-        result = np.moveaxis(core.function(*(np.moveaxis(a, front, back) for a in arrays)), back, front)
+        result = np.moveaxis(
+            core.function(*(np.moveaxis(a, front, back) for a in arrays)), back, front
+        )
         return expanded(result, stack + result.shape[count:])
 
     return Kernel(apply, core.operands, passes=core.passes, calls=core.calls + 10)

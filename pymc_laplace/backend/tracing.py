@@ -15,11 +15,12 @@ from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
-from pytensor.graph import Constant
+from pytensor.graph import Constant, vectorize_graph
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, ScalarFromTensor, TensorFromScalar
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
@@ -28,7 +29,7 @@ from pymc_laplace.backend import fallback, kernels, loops, random
 from pymc_laplace.backend.elementwise import array_function
 from pymc_laplace.backend.slots import Kernel, Site, Slot, batch_shape, constant, working_dtype
 from pymc_laplace.backend.tape import Tape, number
-from pymc_laplace.compat import IfElse
+from pymc_laplace.compat import IfElse, building_graphs
 
 __all__ = ["Slot", "Tracer", "evaluate"]
 
@@ -115,6 +116,12 @@ class Tracer(Tape):
             return arguments[1 : 1 + node.nout] if arguments[0].value else arguments[-node.nout :]
         if isinstance(op, OpFromGraph):
             return self._walk(op.inner_outputs, dict(zip(op.inner_inputs, arguments, strict=True)))
+        if type(op) is Blockwise and isinstance(op.core_op, OpFromGraph):
+            inputs, core = [variable.type() for variable in node.inputs], op.core_op
+            mapped = _mapped(core, inputs)
+            results = self._walk(mapped, dict(zip(inputs, arguments, strict=True)))
+            if all(v.ndim == out.ndim for v, out in zip(mapped, node.outputs, strict=True)):
+                return results
         if failed := next((slot for slot in arguments if slot.error), None):
             return [failed] * node.nout
         if isinstance(op, _TRANSPARENT):
@@ -189,6 +196,19 @@ class Tracer(Tape):
         if isinstance(op, ps.Add | ps.Mul) or getattr(function, "nin", len(shapes)) != len(shapes):
             return [self.cast(self.combine(function, arguments), dtype)]
         return [self.cast(self.map(function, *arguments), dtype)]
+
+
+@building_graphs()
+def _mapped(op: Any, inputs: list[Any]) -> list[Any]:
+    """Return an op's inner graph on inputs that have more leading axes."""
+    cores = [variable.type() for variable in op.inner_inputs]
+    copies = dict(zip(op.inner_inputs, cores, strict=True))
+    for node in toposort(op.inner_outputs):  # an inner graph is frozen, and cannot be rewritten
+        fresh = node.op.make_node(*(copies.get(v, v) for v in node.inputs))
+        copies.update(zip(node.outputs, fresh.outputs, strict=True))
+    return vectorize_graph(
+        [copies.get(v, v) for v in op.inner_outputs], dict(zip(cores, inputs, strict=True))
+    )
 
 
 def _is_single(slot: Slot) -> bool:
