@@ -11,7 +11,7 @@ from scipy import special, stats
 from test_regression import logp
 
 import pymc_laplace as pml
-from pymc_laplace.models.curves import LogLogisticInterval, LogNormalInterval
+from pymc_laplace.models.curves import Logistic, Normal
 
 LEVELS = pd.CategoricalDtype(["Low", "Medium", "High"], ordered=True)
 TYPES = pd.CategoricalDtype(["Tower", "Apartment", "Atrium", "Terrace"])
@@ -41,20 +41,18 @@ def test_the_likelihood(link, noise):
     np.testing.assert_allclose(logp(model, ["y"], **POINT), expected)
 
 
-@pytest.mark.parametrize(
-    ("op", "noise"), [(LogLogisticInterval, stats.logistic), (LogNormalInterval, stats.norm)]
-)
+@pytest.mark.parametrize(("curve", "noise"), [(Logistic(), stats.logistic), (Normal(), stats.norm)])
 @pytest.mark.parametrize(
     "ends", [(-1, 1), (30, 31), (-31, -30), (35, 1e6), (-1e6, 35), (2, 2.0001)]
 )
-def test_an_intervals_probability_and_derivatives_hold_in_the_tails(op, noise, ends):
+def test_an_intervals_probability_and_derivatives_hold_in_the_tails(curve, noise, ends):
     def exact(shift):
         low, high = np.add(ends, shift)
         low, high = (-high, -low) if low + high > 0 else (low, high)
         return special.logsumexp(noise.logcdf([high, low]), b=[1, -1])
 
     shift = pt.dscalar()
-    value = op()(ends[0] + shift, ends[1] + shift)
+    value = curve.log_interval(ends[0] + shift, ends[1] + shift)
     slope = pytensor.grad(value, shift)
     found = pytensor.function(
         [shift], [value, slope, pytensor.grad(slope, shift)], mode="FAST_COMPILE"

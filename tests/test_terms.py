@@ -44,6 +44,7 @@ def as_posterior(prior):
         (pml.softmax_model, "three ~ s(x, k=5) + (1 + w | a/b)"),
         (pml.ordinal_model, "three ~ s(log(x + 9)) + (1 | a) + (0 + w | a) + offset(w)"),
         (pml.ordinal_model, "three ~ (1 | a:b)"),
+        (pml.logistic_model, "y ~ 0 + (x | a)"),
     ],
 )
 def test_predictions_are_the_models_own_likelihood(build, formula):
@@ -107,6 +108,13 @@ def test_group_terms_on_dask_give_the_same_data():
     )
     for name, values in eager.snapshot.arrays.items():
         np.testing.assert_allclose(lazy.snapshot.arrays[name].compute(), values)
+
+
+def test_an_ordinal_model_on_dask_has_the_same_mode():
+    models = (pml.ordinal_model("three ~ x + a", f) for f in (dd.from_pandas(FRAME, 3), FRAME))
+    np.testing.assert_allclose(
+        *(fit(model, "normal").fit.mean_vector for model in models), atol=1e-4
+    )
 
 
 def test_a_smooths_prior_penalises_the_squared_second_derivative():

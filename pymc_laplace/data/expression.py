@@ -94,7 +94,10 @@ class Expression:
         for node in names:
             name = aliases.names.get(node.id) or spelt.get(node.id, node.id)
             if id(node) in called and name not in known | local:
-                raise ValueError(f"The formula calls {name}(), which is not a known function.")
+                raise ValueError(
+                    f"The formula calls {name}(), which is not a known function. There are C() "
+                    "for factors, s(), bs(), poly(), scale(), log(), I() and those of np."
+                )
             is_function = id(node) in called or (name in known and name not in available)
             if not is_function and name not in local:
                 columns.append(name)

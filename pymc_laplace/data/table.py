@@ -173,7 +173,7 @@ def _compute(X: Predictors, source: Expression | Combination, what: str) -> pd.S
         raise ValueError(f"{source} must give one value for each row.")
     column = pd.Series(getattr(values, "array", values), index=X.index)
     # A comparison with a missing value is False, which would pass for a label.
-    column = column.astype(np.float64) if column.dtype.kind in "biuf" else column
+    column = column.astype(np.int64) if column.dtype == bool else column
     return column.where(X[list(source.columns)].notna().all(axis=1))
 
 

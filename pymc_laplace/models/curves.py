@@ -6,7 +6,6 @@ from typing import Any, override
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.builders import SymbolicOp
 from pytensor.tensor import TensorVariable
 from scipy import special
 
@@ -16,40 +15,8 @@ from pymc_laplace.backend.special import log_ndtr
 _NEGLIGIBLE = -40.0
 
 
-class LogIntervalProbability(SymbolicOp):
-    """log(F(upper) - F(lower)) for finite ends. It is concave in the two (Pratt, 1981)."""
-
-    inline = True
-
-
-class LogLogisticInterval(LogIntervalProbability):
-    """The interval's log probability under the standard logistic distribution."""
-
-    def build_inner_graph(self, lower: TensorVariable, upper: TensorVariable) -> list:
-        """Use σ(b) - σ(a) = σ(b) σ(-a) (1 - exp(a - b))."""
-        gap = pt.log(-pt.expm1(pt.maximum(lower - upper, _NEGLIGIBLE)))
-        return [gap - pt.softplus(-upper) - pt.softplus(lower)]
-
-    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[TensorVariable]:
-        """Differentiate the three factors' logs."""
-        (lower, upper), (cotangent,) = inputs, cotangents
-        gap = 1 / pt.expm1(pt.minimum(upper - lower, -_NEGLIGIBLE))
-        return [-cotangent * (pt.sigmoid(lower) + gap), cotangent * (pt.sigmoid(-upper) + gap)]
-
-
-class LogNormalInterval(LogIntervalProbability):
-    """The interval's log probability under the standard normal distribution."""
-
-    def build_inner_graph(self, lower: TensorVariable, upper: TensorVariable) -> list:
-        """Mirror the interval into the lower tail, where log Φ keeps its precision."""
-        high, low = log_ndtr(pt.minimum(upper, -lower)), log_ndtr(pt.minimum(lower, -upper))
-        return [high + pt.log(-pt.expm1(pt.maximum(low - high, _NEGLIGIBLE)))]
-
-    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[TensorVariable]:
-        """Divide the density at each end by the probability, in logs."""
-        scale = outputs[0] + math.log(2 * math.pi) / 2
-        lower, upper = (cotangents[0] * pt.exp(-pt.sqr(x) / 2 - scale) for x in inputs)
-        return [-lower, upper]
+def _log_one_less_exp(x: TensorVariable) -> TensorVariable:
+    return pt.log(-pt.expm1(pt.maximum(x, _NEGLIGIBLE)))
 
 
 class Curve(ABC):
@@ -60,11 +27,14 @@ class Curve(ABC):
     prior_scale: float
     #: The largest size of the third derivative of F.
     roughness: float
-    log_interval: type[LogIntervalProbability]
 
     @abstractmethod
     def log_cdf(self, x: TensorVariable) -> TensorVariable:
         """Return log F(x) in a graph."""
+
+    @abstractmethod
+    def log_interval(self, lower: TensorVariable, upper: TensorVariable) -> TensorVariable:
+        """Return log(F(upper) - F(lower)) for finite ends, in a graph. It is concave in the two."""
 
     @abstractmethod
     def noise(self, size: Any, rng: Any) -> tuple[Any, TensorVariable]:
@@ -85,11 +55,15 @@ class Logistic(Curve):
     name = "logit"
     prior_scale = 2.5  # as in rstanarm
     roughness = 1 / 8
-    log_interval = LogLogisticInterval
 
     @override
     def log_cdf(self, x: TensorVariable) -> TensorVariable:
         return -pt.softplus(-x)
+
+    @override
+    def log_interval(self, lower: TensorVariable, upper: TensorVariable) -> TensorVariable:
+        # σ(b) - σ(a) = σ(b) σ(-a) (1 - exp(a - b))
+        return _log_one_less_exp(lower - upper) - pt.softplus(-upper) - pt.softplus(lower)
 
     @override
     def noise(self, size: Any, rng: Any) -> tuple[Any, TensorVariable]:
@@ -117,11 +91,17 @@ class Normal(Curve):
     # A probit coefficient is about 1.6 times smaller than the logit one of the same curve.
     prior_scale = 2.5 / 1.6
     roughness = 0.4
-    log_interval = LogNormalInterval
 
     @override
     def log_cdf(self, x: TensorVariable) -> TensorVariable:
         return log_ndtr(x)
+
+    @override
+    def log_interval(self, lower: TensorVariable, upper: TensorVariable) -> TensorVariable:
+        # Mirrored into the lower tail, where log Φ keeps its precision.
+        is_high = lower + upper > 0
+        high = log_ndtr(pt.switch(is_high, -lower, upper))
+        return high + _log_one_less_exp(log_ndtr(pt.switch(is_high, -upper, lower)) - high)
 
     @override
     def noise(self, size: Any, rng: Any) -> tuple[Any, TensorVariable]:

@@ -123,7 +123,7 @@ def keep_one_intercept(
         features = pd.Index(blueprint.features)
         name = features[features.duplicated()][0]
         raise ValueError(f"Two coefficients would be named {name!r}. Rename that column.")
-    if not (blueprint.features or intercept):
+    if not (blueprint.features or intercept or (blueprint.groups and not blueprint.link.by_class)):
         raise ValueError("The model has neither predictors nor an intercept.")
     return blueprint, ~repeated
 

@@ -21,7 +21,7 @@ from pymc.pytensorf import normalize_rng_param
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pymc_laplace.models.curves import LogNormalInterval
+from pymc_laplace.models.curves import Normal
 from pymc_laplace.models.links import Link
 from pymc_laplace.truncated import truncated_normal
 
@@ -227,7 +227,7 @@ class LatentNormal(pm.TruncatedNormal):
     def logp(value: Any, mu: Any, sigma: Any, lower: Any, upper: Any) -> TensorVariable:
         """Return the normal log density less the log probability of the interval."""
         ends = ((pt.clip(end, -1e6, 1e6) - mu) / sigma for end in (lower, upper))
-        logp = pm.logp(pm.Normal.dist(mu, sigma), value) - LogNormalInterval()(*ends)
+        logp = pm.logp(pm.Normal.dist(mu, sigma), value) - Normal().log_interval(*ends)
         return pt.switch((value < lower) | (value > upper), -np.inf, logp)
 
 

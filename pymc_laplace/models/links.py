@@ -115,12 +115,12 @@ class Ordinal(Link):
     def interval(y: TensorVariable, cutpoints: TensorVariable) -> tuple[Any, Any]:
         """Return the ends of each row's class on the latent scale."""
         edges = pt.concatenate([cutpoints[:1] - _FAR, cutpoints, cutpoints[-1:] + _FAR])
-        return edges[y], edges[y + 1]
+        return edges[:-1][y], edges[1:][y]
 
     @override
     def logp(self, y: TensorVariable, eta: TensorVariable, given: Given) -> TensorVariable:
         lower, upper = self.interval(y, given["cutpoints"])
-        return self.curve.log_interval()(lower - eta, upper - eta)
+        return self.curve.log_interval(lower - eta, upper - eta)
 
     @override
     def draw(self, eta: TensorVariable, given: Given, size: Any, rng: Any) -> tuple[Any, Any]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # Decision regions: the grid's side, and enough draws to place a share near 0.95 to about 0.01.
 _SIDE = 160
 _REGION_DRAWS = 400
+_PRIOR_CURVES = 20
 
 
 def plot_probability(
@@ -92,6 +93,11 @@ def plot_probability(
     if levels is not None:
         ax.set_xticks(range(len(grid)), [plain(level) for level in levels])
         ax.set_xlim(-0.5, len(grid) - 0.5)
+    elif is_binary and view.is_prior and len(cases) == 1:
+        # A prior's band is often the whole axis, and says nothing of the curves' shapes.
+        few = view.cases()[0][1].predict({column: grid}, return_draws=True)[0, :_PRIOR_CURVES]
+        curves = few.isel({"class": blueprint.classes.get_loc(classes[0])}).to_numpy()
+        entries.append((ax.plot(grid, curves.T, color=GREY, linewidth=0.7)[0], "draws"))
     elif is_binary and view.observed is not None:
         x, y = view.points(column), view.observed
         dots = ax.scatter(x, y, s=18, color="black", alpha=np.clip(50 / len(x), 0.1, 0.4), lw=0)

@@ -38,7 +38,8 @@ class View:
     posterior: xr.Dataset
     columns: list[str]
     held: dict[str, Any]  # the other predictors, and any groups and offset
-    note: str  # what else a title must say
+    is_prior: bool
+    lacks_groups: bool
     X: Any
     shown: np.ndarray  # the rows to draw
     observed: np.ndarray | None  # their outcome codes, or shares of successes
@@ -74,17 +75,13 @@ class View:
         held |= {name: at[name] for name in context if name in at}
         if blueprint.has_offset:
             held.setdefault("offset", np.median(encode_numbers(table)["offset"]))
-        notes = ["prior"] * _is_prior(idata)
-        notes += ["group effects at zero"] * (len(blueprint.groups) < len(groups))
-        draws = posterior_of(idata["prior"] if _is_prior(idata) else idata)
+        present = getattr(idata, "children", {})
+        is_prior = "prior" in present and "posterior" not in present
+        draws = posterior_of(idata["prior"] if is_prior else idata)
         shown = np.sort(np.random.default_rng(0).permutation(len(table))[:_MAX_POINTS])
         observed = _outcomes(blueprint, table)[shown] if X is None else None
-        return cls(blueprint, draws, columns, held, ", ".join(notes), rows, shown, observed)
-
-    @property
-    def is_prior(self) -> bool:
-        """Whether the draws are from the prior."""
-        return self.note.startswith("prior")
+        lacks_groups = len(blueprint.groups) < len(groups)
+        return cls(blueprint, draws, columns, held, is_prior, lacks_groups, rows, shown, observed)
 
     def cases(self) -> list[tuple[str, "View"]]:
         """Return a label and a view for each combination of the values that `at` lists."""
@@ -122,14 +119,9 @@ class View:
         add_legend(ax, entries, **BESIDE)
         fixed = _describe({name: v for name, v in self.held.items() if not _is_several(v)})
         rest = f" and {len(fixed) - 4} more" if len(fixed) > 4 else ""
-        lines = [f"At {', '.join(fixed[:4])}{rest}"] * bool(fixed) + [self.note] * bool(self.note)
-        if lines:
+        note = ", ".join(["prior"] * self.is_prior + ["group effects at zero"] * self.lacks_groups)
+        if lines := [f"At {', '.join(fixed[:4])}{rest}"] * bool(fixed) + [note] * bool(note):
             ax.set_title(plain("\n".join(lines)), fontsize="small")
-
-
-def _is_prior(idata: Any) -> bool:
-    groups = getattr(idata, "children", {})
-    return "prior" in groups and "posterior" not in groups
 
 
 def _is_several(values: Any) -> bool:

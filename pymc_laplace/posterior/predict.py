@@ -9,7 +9,7 @@ import xarray as xr
 
 from pymc_laplace.data.columns import as_coordinate, examples
 from pymc_laplace.data.partitions import block_sizes, join, split
-from pymc_laplace.data.table import Request, is_reference, make_request
+from pymc_laplace.data.table import Request, is_reference, make_request, require_columns
 from pymc_laplace.models.blueprint import Blueprint
 from pymc_laplace.models.scores import read_scores
 from pymc_laplace.models.stored import blueprint_of
@@ -127,6 +127,11 @@ def prediction_request(
         groups = {name: inherit(source, "groups") for name, source in training.groups.items()}
     rows = training.X if X is None else X
     request = make_request(_as_rows(rows, blueprint), groups, offset=offset)
+
+    if hasattr(request.X, "columns"):
+        needed = Request(None, {}, request.groups).named_columns
+        purpose = "names a group (group_effects=False predicts without)"
+        require_columns([str(name) for name in request.X.columns], needed, purpose)
 
     names = [group.name for group in blueprint.groups]
     if set(request.groups) == set(names):
