@@ -1,5 +1,7 @@
 """Graphs are evaluated as PyMC evaluates them. tests/slow has the exhaustive comparisons."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -11,13 +13,19 @@ import pytest
 from differential import check_function, check_model, close, run
 from pytensor.link.c.op import COp
 from pytensor.raise_op import Assert
+from pytensor.tensor.elemwise import Elemwise
 from scipy import sparse, special, stats
 
 import pymc_laplace as pml
-from pymc_laplace.backend import fallback
+from pymc_laplace.backend import fallback, loops
 from pymc_laplace.backend.derivatives import NoDerivativeError, gradients
+from pymc_laplace.backend.elementwise import where
+from pymc_laplace.backend.opcodes import LOGICAL, TRANSLATIONS
 from pymc_laplace.backend.program import Program
+from pymc_laplace.backend.slots import Kernel, Slot
+from pymc_laplace.backend.tape import Tape
 from pymc_laplace.backend.tracing import evaluate
+from pymc_laplace.backend.unrolling import Unrolled
 from pymc_laplace.graph.model import ModelGraph
 
 RNG = np.random.default_rng(0)
@@ -107,15 +115,39 @@ LOOPS = {
     "state forgotten": lambda m, v: scan(lambda y, s, a: [a * y, s], [Y], [v[0], None], [v[1]]),
     "one step": lambda m, v: scan(lambda s: s**2, outputs_info=[v], n_steps=1),
     "indices": lambda m, v: scan(lambda i, s, m: s * m[i, 0] / 3, [GROUP], [v], [m]),
+    "forward algorithm": lambda m, v: scan(
+        lambda y, s, m: pt.logsumexp(s[:, None] + m, axis=0) + y, [Y], [v], [m]
+    ),
+    "scatter": lambda m, v: scan(
+        lambda s: pt.sin(s[[0, 0]].inc(s[1:])[2].set(s.prod())), outputs_info=[v], n_steps=4
+    ),
     "nested": lambda m, v: scan(
         lambda row, s: scan(lambda x, t: pt.sin(t + x), [row], [s])[-1], [m], [v[0]]
     ),
 }
 
 
+@pytest.mark.parametrize("threshold", [0, np.inf], ids=["interpreted", "numpy"])
 @pytest.mark.parametrize("name", LOOPS)
-def test_loops_and_their_gradients_run_in_batches(name, in_batches):
+def test_loops_and_their_gradients_run_in_batches(name, threshold, in_batches, monkeypatch):
+    monkeypatch.setattr(loops, "_WORTH_UNROLLING", threshold)
     assert check_function(LOOPS[name], MATRIX, VECTOR) is not None
+
+
+@pytest.mark.parametrize("function", [*TRANSLATIONS, *LOGICAL], ids=lambda f: f.__name__)
+def test_the_interpreter_agrees_with_numpy(function):
+    values = [-np.inf, -800, -1.5, 0, 0.5, 1, 800, np.inf, np.nan]
+    values = [False, True] if function in LOGICAL else values
+    count = getattr(function, "nin", 3 if function is where else 1)
+    arrays = np.array(list(product(values, repeat=count))).T
+    tape = Tape(batch_ndim=1)
+    inputs = [Slot(array, (), True) for array in arrays]
+    with np.errstate(all="ignore"):
+        result = tape.call(Kernel(function), inputs, op=Elemwise)
+    tables = [*arrays[:, None], np.zeros((1, 1))]
+    reads = [(i, 0) for i in range(count)]
+    step = Unrolled(inputs, [result], tape.calls, batch_ndim=1)
+    close(step(1, tables, reads, [(count, 0)], arrays.shape[1:], False)[-1][0], result.value, 1e-14)
 
 
 def test_a_loop_is_differentiated_once_and_costs_what_its_steps_do():
@@ -125,7 +157,6 @@ def test_a_loop_is_differentiated_once_and_costs_what_its_steps_do():
         last = scan(lambda s: pt.sin(s), outputs_info=[x], n_steps=steps)[-1]
         programs.append(Program({x: np.ones(2)}, {}, [last]))
     assert programs[1].cost > 50 * programs[0].cost
-    assert programs[1].overhead > 50 * programs[0].overhead
     with pytest.raises(NoDerivativeError):
         gradients(gradients(last, [x])[0], [x])
 

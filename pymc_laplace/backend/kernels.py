@@ -144,6 +144,12 @@ def _reduce(op: Any, site: Site) -> Kernel | None:
     return Kernel(total, index=axes, passes=0.5, calls=2)
 
 
+@_register(ptm.ProdWithoutZeros)
+def _product_without_zeros(op: Any, site: Site) -> Kernel:
+    axes = tuple(range(len(site.shapes[0])) if op.axis is None else op.axis)
+    return Kernel(lambda x: (x + (x == 0)).prod(axes) * x.any(axes), passes=4, calls=6)
+
+
 @_register(ptm.Argmax)
 def _argmax(op: Any, site: Site) -> Kernel:
     axes = tuple(range(len(site.shapes[0])) if op.axis is None else op.axis)

@@ -6,6 +6,7 @@ and feed it run step by step. The rest run before or after the loop, on all step
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, repeat
@@ -24,6 +25,10 @@ from pymc_laplace.backend.slots import (
     working_dtype,
 )
 from pymc_laplace.backend.tape import Tape
+from pymc_laplace.backend.unrolling import Unrolled, UnsupportedError
+
+# The fixed cost of a loop from which it repays loading the interpreter, over a whole fit.
+_WORTH_UNROLLING = 300 * CALL_COST
 
 
 @dataclass
@@ -96,8 +101,8 @@ def lower_scan(tracer: Any, node: Any, arguments: list[Slot]) -> list[Slot] | No
     loop = _Loop(step, given, len(timed), states, mapped, steps)
     kernel = Kernel(
         loop,
-        cost=steps * (sum(s.cost for s in loop.schedules) + 3 * sum(s.size for s in loop.recorded)),
-        calls=steps * (loop.body.overhead / CALL_COST + 1 + len(states) + len(loop.recorded) / 2),
+        cost=loop.cost,
+        calls=loop.overhead / CALL_COST,
         width=steps * max(s.width for s in loop.schedules) + max([0, *(s.size for s in buffers)]),
         masked=partial(loop, masked=True) if any(s.can_mask for s in loop.schedules) else None,
     )
@@ -118,7 +123,10 @@ def _filled(step: Any, slot: Slot, state: _State) -> Slot:
     slot, old = step.cast(slot, state.dtype), state.inputs[0]
     if slot.varies and slot.value.shape == old.value.shape:
         return slot
-    fill = Kernel(lambda x, like: np.broadcast_to(x, old.shape + like.shape), cost=0, calls=3)
+    shape = old.shape
+    fill = Kernel(
+        lambda x, like: np.broadcast_to(x, shape + like.shape), moves=True, cost=0, calls=3
+    )
     return step.call(fill, [slot, step.members])
 
 
@@ -156,14 +164,27 @@ class _Loop:
 
         fed = [slot for slot in used(body, writes) if slot not in inside]
         kept = [slot for slot in used(after, late) if slot not in stateful]
-        self.recorded = [slot for slot in used(after, late) if slot in inside]
+        recorded = [slot for slot in used(after, late) if slot in inside]
         self._fed = len(fed)
         self._before = Schedule(given, fed + kept, calls, self._ndim)
-        self.body = Schedule(fed + reads, writes + self.recorded, calls, self._ndim)
-        self._after = Schedule(kept + self.recorded, late, calls, self._ndim)
-        self.schedules = [self._before, self.body, self._after]
+        self._body = Schedule(fed + reads, writes + recorded, calls, self._ndim)
+        self._after = Schedule(kept + recorded, late, calls, self._ndim)
+        self.schedules = [self._before, self._body, self._after]
         self._states = [(s.reads, s.writes, s.dtype, s.increment is None) for s in states]
         self._mapped = len(mapped)
+        self._records = [(slot.shape, getattr(slot.value, "dtype", None)) for slot in recorded]
+
+        copies = sum(slot.size for slot in writes + recorded)
+        calls_of_step = self._body.overhead + CALL_COST * (3 + len(writes + recorded))
+        self._numpy_step = step_cost = (self._body.cost + 3 * copies, calls_of_step)
+        self._unrolled = None
+        if looped and steps * calls_of_step > _WORTH_UNROLLING:
+            with suppress(UnsupportedError):
+                self._unrolled = Unrolled(fed + reads, writes + recorded, body, self._ndim)
+                step_cost = self._unrolled.cost, self._unrolled.overhead
+        self.cost = steps * (self._before.cost + step_cost[0] + self._after.cost)
+        self.overhead = self._before.overhead + self._after.overhead + 100 * CALL_COST
+        self.overhead += steps * step_cost[1] * bool(looped)
 
     def _time_first(self, array: np.ndarray) -> np.ndarray:
         return np.moveaxis(expanded(array, self._all_steps(array)), -self._ndim, 0)
@@ -190,31 +211,61 @@ class _Loop:
         clock = np.broadcast_to(members, (steps, *members.shape))
         early = self._before([clock, *timed, *(np.expand_dims(a, time) for a in rest)], masked)
 
-        histories, reads, writes = {}, [], []
-        for i, (lags, leads, _, looped) in enumerate(self._states):
-            if looped:
-                histories[i] = history = list(np.expand_dims(buffers[i], time))
-                reads += [(history, lag) for lag in lags]
-                writes += [(history, lead) for lead in leads]
-        records: list[list] = [[None] * steps for _ in self.recorded]
-        writes += [(record, 0) for record in records]
-        body, feeds = self.body, map(self._by_step, early[: self._fed])
-        for t, *inputs in zip(range(steps if histories else 0), *feeds, strict=False):
-            for history, lag in reads:
-                inputs.append(history[t + lag])
-            for (history, lead), value in zip(writes, body(inputs, masked), strict=True):
-                history[t + lead] = value
+        looped = [i for i, state in enumerate(self._states) if state[3]]
+        reads = [(n, lag) for n, i in enumerate(looped) for lag in self._states[i][0]]
+        writes = [(n, lead) for n, i in enumerate(looped) for lead in self._states[i][1]]
+        writes += [(len(looped) + n, 0) for n in range(len(self._records))]
+        histories, feeds, tables = [buffers[i] for i in looped], early[: self._fed], []
+        if self._unrolled and self._interprets(members.size):
+            tables = self._interpret(histories, feeds, reads, writes, members.shape, masked)
+        elif looped:
+            tables = self._step_by_step(histories, feeds, reads, writes, masked)
 
-        late = self._after(early[self._fed :] + [_joined(r, time) for r in records], masked)
+        late = self._after(early[self._fed :] + tables[len(looped) :], masked)
         increments = map(self._time_first, late[self._mapped :])
         for i, buffer in enumerate(buffers):
-            if i in histories:
-                buffers[i] = np.array(histories[i]).squeeze(time)
+            if i in looped:
+                buffers[i] = tables[looped.index(i)]
             else:
                 buffers[i] = total = buffer.copy()
                 total[1:] = next(increments)
                 np.cumsum(total, axis=0, out=total)
         return buffers + [self._time_first(array) for array in late[: self._mapped]]
+
+    def _interprets(self, members: int) -> bool:
+        assert self._unrolled is not None
+        cost, overhead = self._numpy_step
+        return self._unrolled.cost * members + self._unrolled.overhead < cost * members + overhead
+
+    def _step_by_step(
+        self, buffers: list, feeds: list, reads: list, writes: list, masked: bool
+    ) -> list:
+        """Return the buffers after the last step, and then what was recorded at every step."""
+        time, body = -self._ndim, self._body
+        tables = [list(np.expand_dims(buffer, time)) for buffer in buffers]
+        tables += [[None] * self._steps for _ in self._records]
+        for t, *inputs in zip(range(self._steps), *map(self._by_step, feeds), strict=False):
+            for table, lag in reads:
+                inputs.append(tables[table][t + lag])
+            for (table, lead), value in zip(writes, body(inputs, masked), strict=True):
+                tables[table][t + lead] = value
+        finished = [np.array(table).squeeze(time) for table in tables[: len(buffers)]]
+        return finished + [_joined(record, time) for record in tables[len(buffers) :]]
+
+    def _interpret(
+        self, buffers: list, feeds: list, reads: list, writes: list, batch: tuple, masked: bool
+    ) -> list:
+        """Do the same with scalar instructions."""
+        assert self._unrolled is not None
+        time, ones = -self._ndim, (1,) * len(batch)
+        tables = buffers + [np.empty((self._steps, *shape, *ones)) for shape, _ in self._records]
+        fed = [(len(tables) + n, 0) for n in range(len(feeds))]
+        tables += [np.moveaxis(feed, time, 0) for feed in feeds]
+        tables = self._unrolled(self._steps, tables, fed + reads, writes, batch, masked)
+        records = zip(tables[len(buffers) :], self._records, strict=False)
+        return [a.astype(b.dtype, copy=False) for a, b in zip(tables, buffers, strict=False)] + [
+            np.moveaxis(table, 0, time).astype(dtype, copy=False) for table, (_, dtype) in records
+        ]
 
 
 def _joined(record: list, time: int) -> Any:
