@@ -10,32 +10,37 @@ from arviz_base import dict_to_dataset
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_observations
 
 from pymc_laplace.graph.constants import stored_constants
-from pymc_laplace.inference.posterior import Posterior
-from pymc_laplace.inference.weights import Evidence
+from pymc_laplace.inference.diagnostics.weights import Evidence
+from pymc_laplace.inference.laplace import Laplace
+from pymc_laplace.inference.samplers.sample import Sample
 
 #: The layout of a result. A change that old files do not fit needs a new number and a migration.
 FORMAT_VERSION = 2
 
 
 def fit_group(
-    posterior: Posterior, evidence: Evidence, labels: Sequence[str], attrs: Mapping[str, Any]
+    laplace: Laplace,
+    sample: Sample,
+    evidence: Evidence,
+    labels: Sequence[str],
+    attrs: Mapping[str, Any],
 ) -> xr.Dataset:
     """Hold the Laplace approximation and what was measured of it."""
-    sample = posterior.sample
     scalars = {
         "log_evidence": evidence.value,
         "log_evidence_error": evidence.error,
         "pareto_k": sample.pareto_k,
         "ess": sample.ess,
-        "normal_mean_error": posterior.mean_error,
-        "normal_sd_error": posterior.sd_error,
+        "r_hat": sample.r_hat,
+        "normal_mean_error": laplace.mean_error,
+        "normal_sd_error": laplace.sd_error,
     }
     return xr.Dataset(
         {
-            "mean_vector": ("rows", posterior.mean),
-            "covariance_matrix": (("rows", "columns"), posterior.covariance),
+            "mean_vector": ("rows", laplace.mean),
+            "covariance_matrix": (("rows", "columns"), laplace.covariance),
             **{name: float(value) for name, value in scalars.items()},
-            "modes": posterior.modes,
+            "modes": laplace.modes,
         },
         coords={"rows": list(labels), "columns": list(labels)},
         attrs={
@@ -48,17 +53,20 @@ def fit_group(
 
 
 def assemble(
-    model: pm.Model, draws: Mapping[str, np.ndarray], chains: int, fit: xr.Dataset
+    model: pm.Model, draws: Mapping[str, np.ndarray], sample: Sample, chains: int, fit: xr.Dataset
 ) -> xr.DataTree:
     """Lay draws and data out as `pm.sample` does, beside the `fit` group."""
     coords, dims = coords_and_dims_for_inferencedata(model)
-    by_chain = {
-        name: values.reshape(chains, len(values) // chains, *values.shape[1:])
-        for name, values in draws.items()
-    }
+    # Draws that no chain made cannot have diverged, and ArviZ's plots ask.
+    stats = {"diverging": np.zeros(sample.points.shape[1], bool), **sample.stats}
+    by_chain, stats = (
+        {name: a.reshape(chains, len(a) // chains, *a.shape[1:]) for name, a in arrays.items()}
+        for arrays in (draws, stats)
+    )
     groups = {}
     for name, arrays, sample_dims in (
         ("posterior", by_chain, ["chain", "draw"]),
+        ("sample_stats", stats, ["chain", "draw"]),
         ("observed_data", find_observations(model), []),
         ("constant_data", stored_constants(model), []),
     ):
@@ -66,7 +74,7 @@ def assemble(
             groups[name] = dict_to_dataset(
                 arrays,
                 coords=coords,
-                dims=dims,
+                dims={} if arrays is stats else dims,
                 sample_dims=sample_dims,
                 check_conventions=False,
                 attrs={"inference_library": "pymc_laplace"},

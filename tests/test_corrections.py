@@ -8,23 +8,6 @@ from scipy import sparse, special, stats
 
 import pymc_laplace as pml
 from pymc_laplace.graph.gram import grams
-from pymc_laplace.inference.frames import Affine
-from pymc_laplace.inference.heavy import Reined
-from pymc_laplace.inference.skew import Skewed
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_the_frames_report_their_own_jacobian_and_gradient(seed):
-    rng = np.random.default_rng(seed)
-    outer = Affine(rng.normal(size=3), rng.normal(size=(3, 3)))
-    skewed = Skewed(outer, rng.uniform(-0.7, 0.7, (3, 3, 1)))
-    frame = Reined(skewed, rng.normal(size=(3, 2)), np.array([[True, False], [True, True]]))
-    z, slope = 2 * rng.normal(size=(2, 3, 1))
-    here, up, down = (frame.place(z + step * np.eye(3)) for step in (0, 1e-5, -1e-5))
-    jacobian = (up.points - down.points) / 2e-5
-    np.testing.assert_allclose(here.log_jacobian, np.linalg.slogdet(jacobian)[1], atol=1e-7)
-    expected = slope[:, 0] @ jacobian + (up.log_jacobian - down.log_jacobian) / 2e-5
-    np.testing.assert_allclose(frame.place(z).pull(slope)[:, 0], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("intercept", [0.0, -2.5])

@@ -8,10 +8,10 @@ from pytensor.compile.mode import Mode
 from scipy import sparse
 
 import pymc_laplace as pml
-from pymc_laplace.graph.density import GraphTarget
+from pymc_laplace.graph.density import GraphDensity
 from pymc_laplace.graph.model import ModelGraph
-from pymc_laplace.inference.precision import Elimination, NotPositiveDefiniteError, Precision
-from pymc_laplace.inference.target import Target
+from pymc_laplace.graph.problem import make_problem
+from pymc_laplace.inference.density import Density
 
 rng = np.random.default_rng(0)
 ROWS = 400
@@ -80,17 +80,26 @@ MODELS = {
 }
 
 
+def field(eta):
+    ring = np.roll(np.eye(130, dtype=int), 1, axis=0)
+    areas = pm.HalfNormal("sd") * pm.ICAR("areas", W=ring + ring.T)
+    pm.Poisson("y", pt.exp(eta + areas[GROUP]), observed=COUNTS)
+
+
+BLOCKS = MODELS | {"field": written(field)}
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_structured_generic_and_differenced_agree(name):
     model = MODELS[name]()
     graph = ModelGraph(model, np.random.default_rng(0))
     point = graph.start + np.random.default_rng(1).normal(0, 0.3, graph.size)
-    fast, generic = GraphTarget(graph), GraphTarget(graph, structured=False)
+    fast, generic = GraphDensity(graph), GraphDensity(graph, structured=False)
     assert list(fast.sums) == ["y"]
     found, expected = fast.expand(point), generic.expand(point)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-9)
-    differenced = Target.expand(generic, point).curvature
+    differenced = Density.expand(generic, point).curvature
     np.testing.assert_allclose(expected.curvature, differenced, rtol=1e-5, atol=1e-5)
 
     logp = model.compile_logp(mode=Mode(linker="py", optimizer="fast_compile"))
@@ -103,25 +112,20 @@ def test_the_effects_curvature_is_sparse_and_the_same(name):
     graph = ModelGraph(MODELS[name](), np.random.default_rng(0), latent=None)
     inner = graph.extent(graph.hierarchy.effects + graph.hierarchy.coefficients)
     point = graph.start + np.random.default_rng(1).normal(0, 0.3, graph.size)
-    found = GraphTarget(graph, inner).expand(point).curvature
-    expected = GraphTarget(graph, structured=False).expand(point).curvature[:inner, :inner]
+    found = GraphDensity(graph, inner).expand(point).curvature
+    expected = GraphDensity(graph, structured=False).expand(point).curvature[:inner, :inner]
     assert found.nnz < 0.2 * inner**2
     np.testing.assert_allclose(found.toarray(), expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_sparse_and_dense_factors_agree(seed):
-    rng = np.random.default_rng(seed)
-    size = int(rng.integers(50, 300))
-    design = sparse.random_array((size, size), density=1.2 / size, rng=rng)
-    units = sparse.diags_array(10.0 ** rng.uniform(-4, 4, size))
-    matrix = (units @ (design.T @ design + sparse.eye_array(size)) @ units).tocsr()
-    plan = Elimination.of(matrix, np.zeros(size))
-    assert plan.levels
-    for factor in (Precision(matrix, plan), Precision(matrix.toarray())):
-        root = factor.colour(np.eye(size))
-        np.testing.assert_allclose(root.T @ matrix @ root, np.eye(size), atol=1e-8)
-        np.testing.assert_allclose(factor.whiten_gradient(np.eye(size)), root.T, atol=1e-9)
-        np.testing.assert_allclose(factor.log_det, np.linalg.slogdet(matrix.toarray())[1])
-    with pytest.raises(NotPositiveDefiniteError):
-        Precision(matrix - 1.5 * units @ units, plan)
+@pytest.mark.parametrize("name", ["crossed", "slopes", "field"])
+def test_a_block_has_the_curvature_of_each_point_in_a_batch(name):
+    graph = ModelGraph(BLOCKS[name](), np.random.default_rng(0), latent=None)
+    block = make_problem(graph, integrate=True, insist=False).block
+    points = graph.start[:, None] + np.random.default_rng(1).normal(0, 0.3, (graph.size, 2))
+    assert len(block.entries[0]) < 0.1 * block.size**2
+    for point, entries in zip(points.T, block.expand(points)[2].T, strict=True):
+        lower = sparse.coo_array((entries, block.entries)).toarray()
+        found = lower + np.tril(lower, -1).T + block.low_rank @ block.low_rank.T
+        expected = GraphDensity(graph, structured=False).expand(point).curvature
+        np.testing.assert_allclose(found, expected[: block.size, : block.size], atol=1e-5)

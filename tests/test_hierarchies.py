@@ -10,11 +10,12 @@ from oracles import assert_close_to_posterior, assert_matches_grid, fit, flat, m
 from scipy import linalg, special, stats
 
 import pymc_laplace as pml
-from pymc_laplace.graph.density import GraphTarget
 from pymc_laplace.graph.model import ModelGraph
-from pymc_laplace.inference.frames import Warped
-from pymc_laplace.inference.nested import Marginal
-from pymc_laplace.inference.transport import Transport
+from pymc_laplace.graph.problem import make_problem
+from pymc_laplace.inference.optimize.marginal import Marginal
+from pymc_laplace.inference.optimize.newton import newton
+from pymc_laplace.inference.transforms.base import TransformedDensity
+from pymc_laplace.inference.transforms.transport import Transport
 
 pytestmark = pytest.mark.filterwarnings("ignore::pymc_laplace.LaplaceWarning")
 
@@ -24,8 +25,9 @@ ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 
 def marginal_of(model):
     graph = ModelGraph(model, np.random.default_rng(0), latent=None)
-    inner = graph.extent(graph.hierarchy.effects + graph.hierarchy.coefficients)
-    return Marginal(GraphTarget(graph, inner), graph.start, np.zeros(inner))
+    problem = make_problem(graph, integrate=True, insist=False)
+    scale = np.ones(graph.size - problem.block.size)
+    return Marginal(problem.density, problem.block, graph.start, scale)
 
 
 STYLES = {
@@ -71,7 +73,7 @@ def test_eight_schools_in_any_style(style):
 def test_the_marginal_is_exact_for_a_gaussian_likelihood():
     log_tau = np.array([-3.0, 0.0, 1.5, 3.0])
     exact = [schools_log_density(np.exp(value)) + value for value in log_tau]
-    np.testing.assert_allclose(marginal_of(schools("centred")).density(log_tau[None]), exact)
+    np.testing.assert_allclose(marginal_of(schools("centred")).log_density(log_tau[None]), exact)
 
 
 def test_the_marginal_agrees_with_quadrature_at_a_large_count():
@@ -86,7 +88,7 @@ def test_the_marginal_agrees_with_quadrature_at_a_large_count():
     ]
     # The Laplace error of a count n is about 1 / (12 n).
     np.testing.assert_allclose(
-        marginal_of(model).density(log_sd[None, 20::20]), exact[20::20], atol=0.012
+        marginal_of(model).log_density(log_sd[None, 20::20]), exact[20::20], atol=0.012
     )
     assert_matches_grid(np.log(flat(fit(model), "sd")), log_sd, exact)
 
@@ -181,21 +183,33 @@ def test_two_variance_components_against_their_exact_posterior(body):
     assert_matches_grid(draws[:, 1], b, density)
 
 
-@pytest.mark.parametrize("body", [nested, varying_slopes])
+def spatial(sd):
+    rng, ring = np.random.default_rng(0), np.roll(np.eye(130, dtype=int), 1, axis=0)
+    areas = sd[0] * pm.ICAR("areas", W=ring + ring.T) + sd[1] * pm.Normal("own", shape=130)
+    pm.Poisson("y", pt.exp(pm.Normal("level") + areas), observed=rng.poisson(rng.gamma(3, 3, 130)))
+
+
+def dense_field(sd):
+    x = np.linspace(0, 6, 150)
+    kernel = sd[0] ** 2 * pm.gp.cov.Matern32(1, 1 + sd[1])
+    y = np.random.default_rng(0).poisson(np.exp(1 + np.sin(2 * x)))
+    pm.Poisson("y", pt.exp(pm.gp.Latent(cov_func=kernel).prior("f", x[:, None])), observed=y)
+
+
+@pytest.mark.parametrize("body", [nested, varying_slopes, spatial, dense_field])
 @np.errstate(all="ignore")  # as in laplace_fit
 def test_the_transport_is_an_exact_change_of_variables(body):
     with pm.Model() as model:
         body(pm.HalfNormal("sd", 3, shape=2))
     marginal = marginal_of(model)
-    frame = Transport(marginal, marginal.find_mode(), bend_tails=True)
-    size, target = marginal.joint.size, Warped(marginal.joint, frame)
+    transform = Transport(marginal, newton(marginal, np.zeros(2), 1e-3, 2)).whitening(True)
+    size, density = marginal.joint.size, TransformedDensity(marginal.joint, transform)
     z, steps = np.random.default_rng(0).normal(size=(size, 1)), 1e-5 * np.eye(size)
-    jacobian = (frame.place(z + steps).points - frame.place(z - steps).points) / 2e-5
-    np.testing.assert_allclose(
-        frame.place(z).log_jacobian, np.linalg.slogdet(jacobian)[1], atol=1e-5
-    )
-    slope = (target.density(z + steps) - target.density(z - steps)) / 2e-5
-    np.testing.assert_allclose(target.gradient(z)[1][:, 0], slope, atol=1e-5)
+    jacobian = (transform.apply(z + steps) - transform.apply(z - steps)) / 2e-5
+    expected = np.linalg.slogdet(jacobian)[1]
+    np.testing.assert_allclose(transform.forward(z).log_jacobian, expected, atol=1e-5)
+    slope = (density.log_density(z + steps) - density.log_density(z - steps)) / 2e-5
+    np.testing.assert_allclose(density.gradient(z)[1][:, 0], slope, atol=1e-5)
 
 
 def test_named_dimension_effects():

@@ -121,7 +121,10 @@ def test_parquet_with_a_level_in_one_partition(scheduler, tmp_path):
     assert_close_to_posterior(flat(found, "beta"), draws.mean(axis=0), draws.std(axis=0))
     predicted = pml.predict_proba(found, dd.read_parquet(tmp_path), model=lazy)
     assert predicted.chunks
-    np.testing.assert_allclose(predicted, pml.predict_proba(found, frame, model=plain))
+    average = pml.predict_proba(found, frame, model=plain, return_draws=True).mean(
+        ("chain", "draw")
+    )
+    np.testing.assert_allclose(predicted, average, atol=0.001)  # the documented accuracy
 
 
 def test_a_worker_killed_mid_fit(client, tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from pytensor.tensor.basic import Split
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.math import Dot
@@ -65,6 +66,15 @@ def dependence(
     for call in needed_calls(tracer.calls, results):
         if getattr(call.value, "dtype", np.dtype(float)).kind != "f":
             continue  # conditions and indices have no derivative
+        if isinstance(call.arguments[0].op if call.arguments else None, Split):
+            # One part of a split is a run of the array that was split.
+            whole = call.arguments[0].arguments[0]
+            marks = call.kernel.function(
+                call.arguments[0].kernel.function(_numbered(whole.shape)[..., None])
+            )
+            if whole in patterns:
+                patterns[call] = patterns[whole][marks.ravel()]
+            continue
         for position, argument in enumerate(call.arguments):
             if argument in patterns:
                 part = _through(call, position, patterns[argument])
@@ -72,6 +82,14 @@ def dependence(
     empty = [sparse.csr_array((int(np.prod(s.shape)), edges[-1]), dtype=bool) for s in results]
     rows = [patterns.get(slot, none) for slot, none in zip(results, empty, strict=True)]
     return sparse.vstack(rows, format="csr")
+
+
+def _crowding(counts: np.ndarray) -> tuple[int, int]:
+    """Return the row length past which rows are best read from their columns, and the directions."""
+    ranked = np.r_[np.sort(counts)[::-1], 0]
+    # Each crowded row takes a direction, and the others at least the length of the longest.
+    best = np.argmin(np.arange(len(ranked)) + ranked)
+    return ranked[best], best + ranked[best]
 
 
 class Colouring:
@@ -84,7 +102,7 @@ class Colouring:
     def __init__(self, pattern: Any) -> None:
         size = pattern.shape[1]
         counts = np.diff(pattern.indptr)
-        crowded = (np.arange(len(counts)) < size) & (counts > max(32, np.sqrt(size)))
+        crowded = (np.arange(len(counts)) < size) & (counts > _crowding(counts[:size])[0])
         uncrowded = pattern[~crowded]
         conflicts = (uncrowded.T @ uncrowded).tocsr()
         colours = np.full(size, -1)
@@ -97,11 +115,18 @@ class Colouring:
         self._pattern = pattern
         row, column = np.repeat(np.arange(len(counts)), counts), pattern.indices
         mirrored = crowded[row]
-        self._read = np.where(mirrored, column, row), colours[np.where(mirrored, row, column)]
+        #: For each entry, the column whose move shows it, and where in the products it is.
+        self.moved = np.where(mirrored, row, column)
+        self.read = np.where(mirrored, column, row), colours[self.moved]
+
+    @staticmethod
+    def fewest(pattern: Any) -> int:
+        """Estimate how many directions a symmetric pattern needs, without colouring it."""
+        return _crowding(np.diff(pattern.indptr))[1]
 
     def matrix(self, products: np.ndarray) -> Any:
         """Return the sparse matrix whose products with `directions` are given."""
         pattern = self._pattern
         return sparse.csr_array(
-            (products[self._read], pattern.indices, pattern.indptr), pattern.shape
+            (products[self.read], pattern.indices, pattern.indptr), pattern.shape
         )

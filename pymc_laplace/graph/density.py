@@ -1,38 +1,42 @@
-"""A model's graph as a `Target`.
+"""A model's graph as a `Density`.
 
-The log density is rest(x) + rows(heads(x)). With c the gradient of the rows in the heads, G their
-curvature and J the heads' Jacobian, the curvature is J'GJ less the Hessian of rest + c'heads.
+The log density is rest(x) + rows(heads(x)), where a head is what multiplies a design matrix in a
+linear predictor. With c the gradient of the rows in the heads, G their curvature and J the heads'
+Jacobian, the curvature is J'GJ less the Hessian of rest + c'heads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
-from pytensor.gradient import NullTypeGradError
+from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
-from pytensor.graph.utils import MethodNotDefined
 from scipy import sparse
 
+from pymc_laplace.backend.derivatives import NoDerivativeError, gradients
 from pymc_laplace.backend.program import Program, full_batch
 from pymc_laplace.backend.sparsity import Colouring, dependence
 from pymc_laplace.errors import LaplaceError
+from pymc_laplace.graph.convexity import op_name
 from pymc_laplace.graph.model import ModelGraph
-from pymc_laplace.graph.narrow import Narrowed, seen_size
-from pymc_laplace.graph.rowfunction import RowFunction, Wanted, gradients
+from pymc_laplace.graph.rowfunction import RowFunction, Wanted
 from pymc_laplace.graph.rows import find_rows, is_lazy
 from pymc_laplace.graph.rowsum import RowSum
-from pymc_laplace.inference.frames import Gaussian
-from pymc_laplace.inference.target import Expansion, Target
+from pymc_laplace.inference import settings
+from pymc_laplace.inference.density import Cost, Density, Expansion
 
-_NO_DERIVATIVE = (NullTypeGradError, NotImplementedError, MethodNotDefined)
 # Below this size dense algebra is quicker than the overhead of sparse.
 SMALL_CURVATURE = 120
+# A subsample has so many rows for each parameter, which puts its mode about an sd of one row's
+# information away; or, where each pass is slow, as many numbers as fit easily in memory.
+_ROWS_PER_PARAMETER, _FEWEST_ROWS = 100, 4000
 
 
-class GraphTarget(Target):
+class GraphDensity(Density):
     """The log density of a `ModelGraph`.
 
     Parameters
@@ -40,57 +44,90 @@ class GraphTarget(Target):
     graph
         The model's terms.
     inner
-        Limit `expand`'s curvature to this many leading entries, and keep it sparse if large.
+        Limit `expand` to this many leading entries, and keep its curvature sparse if large.
     structured
         Whether to look for linear predictors.
+    sums_apart
+        Whether that sparse curvature leaves out terms in the sum of a whole variable. `summed`
+        then has those variables' places.
     """
 
     def __init__(
-        self, graph: ModelGraph, inner: int | None = None, structured: bool = True
+        self,
+        graph: ModelGraph,
+        inner: int | None = None,
+        structured: bool = True,
+        sums_apart: bool = True,
     ) -> None:
         self.graph, self.size, self.inner = graph, graph.size, inner
-        self.differenced = False
-        circular = [b for b in graph.blocks if b.name.endswith("_circular__")]
-        self.angles = [i for block in circular for i in range(block.at.start, block.at.stop)]
         self.sums: dict[str, RowSum] = {}
-        self._heads: list[Any] = []
+        self.head_graphs: list[Any] = []
         rest = list(graph.priors.values())
-        try:
-            for name, term in graph.likelihoods.items():
-                structure = find_rows(term, graph.inputs, graph.data) if structured else None
-                if structure is None:
-                    rest.append(term)
-                    continue
-                arrays = RowFunction.arrays_of(structure) or [np.empty((structure.rows, 0))]
-                self.sums[name] = RowSum(RowFunction(structure), arrays)
-                self._heads += [p.head for ps in structure.predictors.values() for p in ps]
-                rest += structure.rest
-            self._rest = pt.add(*(term.sum() for term in rest))
-            self._weights = [head.type() for head in self._heads]
-            pulled = [(h * w).sum() for h, w in zip(self._heads, self._weights, strict=True)]
-            self._slopes = gradients(pt.add(self._rest, *pulled), graph.inputs)
-        except _NO_DERIVATIVE as error:
-            raise LaplaceError(
-                f"PyTensor cannot differentiate the model ({error}). Give that op a gradient, or "
-                "use pm.sample."
-            ) from error
-        if any(is_lazy(graph.data.get(v)) for v in ancestors([self._rest, *self._heads])):
+        for name, term in graph.likelihoods.items():
+            structure = find_rows(term, graph.inputs, graph.data) if structured else None
+            try:
+                function = structure and RowFunction(structure)
+            except NoDerivativeError:
+                function = None
+            if not (structure and function):
+                rest.append(term)
+                continue
+            arrays = RowFunction.arrays_of(structure) or [np.empty((structure.rows, 0))]
+            total = RowSum(function, arrays)
+            self.sums[name] = total.condensed() if function.is_quadratic else total
+            self.head_graphs += [p.head for ps in structure.predictors.values() for p in ps]
+            rest += structure.rest
+        self.rest = pt.add(*(term.sum() for term in rest))
+        terms = list(ancestors([self.rest, *self.head_graphs]))
+        if any(is_lazy(graph.data.get(variable)) for variable in terms):
             raise LaplaceError(
                 "Dask data must enter the likelihood row by row, as in the builders."
             )
+        self.is_lazy = any(total.lazy for total in self.sums.values())
+
+        places = {b.input: b.at for b in graph.blocks if b.at.stop <= (inner or 0) * sums_apart}
+        sums = (v for v in terms if op_name(v) == "Sum" and not v.ndim)
+        self._totals = [
+            total
+            for total in sums
+            if (at := places.get(total.owner.inputs[0])) and at.stop - at.start > SMALL_CURVATURE
+        ]
+        self.summed = [places[v] for v in dict.fromkeys(t.owner.inputs[0] for t in self._totals)]
+
+        self._weights = [head.type() for head in self.head_graphs]
         self._examples = graph.examples() | {w: np.ones((*w.type.shape, 2)) for w in self._weights}
-        self._forward = Program(graph.examples(), graph.data, self._heads)
-        self._density = Program(graph.examples(), graph.data, [self._rest, *self._heads])
-        self._backward = self._derivatives(self._examples, [self._rest, *self._slopes])
-        self.streamed = any(total.lazy for total in self.sums.values())
+        self._forward = Program(graph.examples(), graph.data, self.head_graphs)
+        self._density = Program(graph.examples(), graph.data, [self.rest, *self.head_graphs])
+        self._backward: Program | None = None
+        try:
+            self._slopes = self._pulled_back(self.rest)
+            self._backward = self._derivatives(self._examples, [self.rest, *self._slopes])
+        except NoDerivativeError as error:
+            if self.size > settings.MIXTURE_SIZE:
+                raise LaplaceError(
+                    f"PyTensor cannot differentiate the model ({error}), and {self.size} parameters "
+                    "are too many to fit without a gradient. Give that op a gradient."
+                ) from error
+        self._count_cost()
+
+    def _count_cost(self) -> None:
+        programs = [self._forward, self._backward or self._density]
+        call = sum(p.overhead for p in programs) + sum(t.overhead for t in self.sums.values())
+        point = sum(p.cost for p in programs) + sum(t.cost for t in self.sums.values())
+        differences = 1 if self._backward else 2 * self.size
+        self.cost = Cost(call + 50 * settings.NUMPY_CALL, differences * (point + 10 * self.size))
 
     @property
-    def cost(self) -> float:  # type: ignore[override]
-        """Count the operations in one gradient."""
-        return self._backward.cost + sum(total.cost for total in self.sums.values())
+    def hessian(self) -> str:
+        """How curvatures are found."""
+        return "differenced gradient" if vars(self).get("_second", ()) is None else "exact"
+
+    def _pulled_back(self, rest: Any) -> list[Any]:
+        pulled = [(h * w).sum() for h, w in zip(self.head_graphs, self._weights, strict=True)]
+        return gradients(pt.add(rest, *pulled), self.graph.inputs)
 
     def _derivatives(self, examples: dict, outputs: list[Any]) -> Program:
-        return Program(examples, self.graph.data, outputs, [self._rest, *self._heads])
+        return Program(examples, self.graph.data, outputs, [self.rest, *self.head_graphs])
 
     def heads_by_term(self, heads: Sequence[np.ndarray], batch: int) -> list[list[np.ndarray]]:
         """Deal the heads out to the row sums, shaped as they take them."""
@@ -109,10 +146,10 @@ class GraphTarget(Target):
             self._forward.in_chunks(*self.graph.split(points)), points.shape[1]
         )
 
-    def density(self, points: np.ndarray) -> np.ndarray:
+    def log_density(self, points: np.ndarray) -> np.ndarray:
         """Return the log density at each point."""
         if points.shape[1] > _MAX_BATCH:
-            return np.concatenate([self.density(part) for part in _batches(points)])
+            return np.concatenate([self.log_density(part) for part in _batches(points)])
         value, *heads = self._density.in_chunks(*self.graph.split(points))
         dealt = self.heads_by_term(heads, points.shape[1])
         for total, own in zip(self.sums.values(), dealt, strict=True):
@@ -123,7 +160,9 @@ class GraphTarget(Target):
         """Tell which points the priors and potentials allow."""
         return np.isfinite(self._density.in_chunks(*self.graph.split(points))[0])
 
-    def _differentiate(self, wanted: Wanted, points: np.ndarray) -> tuple[Any, Any, list, list]:
+    def _differentiate(
+        self, wanted: Wanted, program: Any, points: np.ndarray
+    ) -> tuple[Any, Any, list, list]:
         batch = points.shape[1]
         results = [
             t(wanted, h) for t, h in zip(self.sums.values(), self.heads(points), strict=True)
@@ -137,50 +176,114 @@ class GraphTarget(Target):
             full_batch(slope, batch).reshape(*weight.type.shape, batch)
             for slope, weight in zip(slopes, self._weights, strict=True)
         ]
-        value, *gradient = self._backward.in_chunks(*inputs)
+        value, *gradient = program.in_chunks(*inputs)
         value = full_batch(value + sum(result.get("value", 0) for result in results), batch)
         return value, _stacked(gradient, batch), inputs, results
 
     def gradient(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the log density and its gradient at each point."""
-        parts = [self._differentiate("gradient", part)[:2] for part in _batches(points)]
+        if not self._backward:
+            return super().gradient(points)
+        parts = [
+            self._differentiate("gradient", self._backward, part)[:2] for part in _batches(points)
+        ]
         values, slopes = zip(*parts, strict=True)
         return np.concatenate(values), np.hstack(slopes)
 
     def force(self, points: np.ndarray) -> np.ndarray:
         """Return the gradient alone."""
-        return np.hstack([self._differentiate("force", part)[1] for part in _batches(points)])
+        if not self._backward:
+            return super().force(points)
+        return np.hstack(
+            [self._differentiate("force", self._backward, part)[1] for part in _batches(points)]
+        )
+
+    @cached_property
+    def _inner_backward(self) -> Program | None:
+        count = sum(block.at.start < (self.inner or self.size) for block in self.graph.blocks)
+        if count == len(self.graph.blocks) or not self._backward:
+            return self._backward
+        return self._derivatives(self._examples, [self.rest, *self._slopes[:count]])
+
+    def inner_gradient(
+        self, points: np.ndarray, wanted: Wanted = "gradient"
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the log density, unless only the "force" is wanted, and the inner gradient."""
+        if self._inner_backward:
+            parts = [
+                self._differentiate(wanted, self._inner_backward, p)[:2] for p in _batches(points)
+            ]
+        else:
+            parts = [self.gradient(points)]
+        values, slopes = zip(*parts, strict=True)
+        return np.concatenate(values), np.hstack(slopes)[: self.inner]
+
+    @cached_property
+    def _inner_slopes(self) -> tuple[list[Any], list[Any]]:
+        """The inner inputs, and the slopes in them but for the terms in `summed` variables."""
+        wrt, slopes = (
+            [b.input for b in self.graph.blocks if b.at.start < (self.inner or self.size)],
+            self._slopes,
+        )
+        if self._totals:
+            slopes = self._pulled_back(
+                graph_replace(self.rest, {t: pt.zeros((), t.type.dtype) for t in self._totals})
+            )
+        return wrt, slopes[: len(wrt)]
+
+    @cached_property
+    def _dependence(self) -> Any:
+        """The pattern of the Hessian of rest + c'heads, on top of that of the heads' Jacobian."""
+        wrt, slopes = self._inner_slopes
+        return dependence(self._examples, self.graph.data, slopes + self.head_graphs, wrt)
+
+    def pattern(self, point: np.ndarray) -> Any:
+        """Return the entries of `expand`'s curvature that can be other than zero, given a point in general position."""
+        size, inner = self._dependence.shape[1], self.inner
+        pattern, jacobian = self._dependence[:size], self._dependence[size:]
+        try:
+            heads = zip(self.sums.values(), self.heads(point[:, None]), strict=True)
+            results = [total("curvature", own) for total, own in heads]
+        except NoDerivativeError:
+            return sparse.csr_array(self.expand(point).curvature != 0)
+        if results:
+            gram = self._gram(results, jacobian.shape[0], dense=False) != 0
+            pattern = pattern + jacobian.T @ gram @ jacobian
+        return sparse.csr_array(pattern)[:inner, :inner]
 
     @cached_property
     def _second(self) -> tuple[Program, Colouring | None] | None:
         """The program that multiplies the Hessian and the heads' Jacobian into directions."""
-        wrt = [b.input for b in self.graph.blocks if b.at.start < (self.inner or self.size)]
-        slopes, tangents = self._slopes[: len(wrt)], [variable.type() for variable in wrt]
+        if not self._backward:
+            return None
+        wrt, slopes = self._inner_slopes
+        tangents = [variable.type() for variable in wrt]
         along = pt.add(*((s * t).sum() for s, t in zip(slopes, tangents, strict=True)))
         try:
             products = gradients(along, wrt + self._weights)
             for total in self.sums.values():
                 total.function.program("curvature")
-        except _NO_DERIVATIVE:
-            self.differenced = True
+        except NoDerivativeError:
             return None
         examples = {variable: value[..., :1] for variable, value in self._examples.items()}
         examples |= {t: np.ones((*t.type.shape, 2)) for t in tangents}
         program = self._derivatives(examples, products)
         if (self.inner or 0) <= SMALL_CURVATURE:
             return program, None
-        return program, Colouring(
-            dependence(self._examples, self.graph.data, slopes + self._heads, wrt)
-        )
+        return program, Colouring(self._dependence)
 
     def expand(self, point: np.ndarray) -> Expansion:
         """Expand to second order with PyTensor's derivatives, where it has them."""
         size = self.inner or self.size
         if self._second is None:
             value, gradient, curvature = super().expand(point)
-            return Expansion(value, gradient, curvature[:size, :size])
+            return Expansion(value, gradient[:size], curvature[:size, :size])
         program, colouring = self._second
-        value, gradient, inputs, results = self._differentiate("curvature", point[:, None])
+        value, gradient, inputs, results = self._differentiate(
+            "curvature", self._inner_backward, point[:, None]
+        )
+        # A last variable that is only partly inner is differentiated whole.
+        wanted, size = size, max(b.at.stop for b in self.graph.blocks if b.at.start < size)
         directions = colouring.directions if colouring else np.eye(size)
         tangents = [
             directions[block.at].reshape(*block.start.shape, directions.shape[1])
@@ -196,7 +299,9 @@ class GraphTarget(Target):
                 jacobian = sparse.csr_array(jacobian)  # it mostly just picks entries
             gram = self._gram(results, count, dense=not colouring and count <= max(500, 2 * size))
             curvature = curvature + jacobian.T @ (gram @ jacobian)
-        return Expansion(value[0], gradient[:, 0], curvature)
+        if size > wanted:
+            curvature = curvature[:wanted, :wanted]
+        return Expansion(value[0], gradient[:wanted, 0], curvature)
 
     def _gram(self, results: list[dict], count: int, dense: bool) -> Any:
         """Lay the blocks of every term's A'WA out over the flattened heads."""
@@ -225,51 +330,55 @@ class GraphTarget(Target):
         values, *where = map(np.concatenate, zip(*entries, strict=True))
         return sparse.csr_array((values, tuple(where)), shape=(count, count))
 
-    def sketch(self, rows: int) -> "GraphTarget | None":
-        """Return the same model on a random subsample of each long term, scaled up."""
-        rows = min(rows, max([4000, *(total.rows // 8 for total in self.sums.values())]))
+    @cached_property
+    def _subsample(self) -> "GraphDensity":
+        rows = settings.IN_MEMORY // self.size if self.is_lazy else _ROWS_PER_PARAMETER * self.size
+        longest = max((total.rows for total in self.sums.values()), default=0)
+        rows = max(_FEWEST_ROWS, min(rows, longest // 8))
         long = {name: total for name, total in self.sums.items() if total.rows >= 8 * rows}
         if not long:
-            return None
+            return self
         self._second  # noqa: B018 - built here, so that the copy shares it
-        rng, sketch = np.random.default_rng(0), copy(self)
-        sketch.streamed = False
-        sketch.sums = self.sums | {name: total.sample(rows, rng) for name, total in long.items()}
-        return sketch
+        rng, part = np.random.default_rng(0), copy(self)
+        part.sums = self.sums | {name: total.sample(rows, rng) for name, total in long.items()}
+        part._subsample, part.is_lazy = part, False
+        part._count_cost()
+        return part
 
-    def narrowed(self, frame: Gaussian) -> tuple[Target, np.ndarray] | None:
-        """Restrict a generalised linear model to the directions its rows see, if they are few."""
-        if not 0 < seen_size(list(self.sums.values())) <= self.size / 2 or self.streamed:
-            return None
-        if not self.is_concave:
-            return None
-        narrow = Narrowed(self, frame)
-        return narrow, narrow.basis
+    def subsampled(self) -> "GraphDensity":
+        """Return the same model on a random subsample of each long term, scaled up."""
+        return self._subsample
 
     @cached_property
-    def is_concave(self) -> bool:
-        """Recognise a generalised linear model under a Gaussian or flat prior.
+    def _compiled(self) -> Any:
+        graph, point = self.graph, pt.dvector()
+        inputs = {b.input: point[b.at].reshape(b.start.shape) for b in graph.blocks}
+        total = pt.add(*(t.sum() for t in [*graph.priors.values(), *graph.likelihoods.values()]))
+        total = graph_replace(total, inputs, strict=False)
+        data = [variable for variable in ancestors([total]) if variable in graph.data]
+        outputs = [total, *gradients(total, [point])]
+        function = pytensor.function([point, *data], outputs, mode="NUMBA", trust_input=True)
+        return function, [np.asarray(graph.data[v], v.type.dtype, order="C") for v in data]
 
-        The heads and the gradient of the rest must be affine, and single rows concave along
-        random lines through near and far points. With `inner`, the other entries are held fixed.
-        """
-        rng = np.random.default_rng(0)
-        ends = rng.normal(size=(2, self.size, 24)) * np.geomspace(0.03, 30, 24)
-        held = slice(self.inner or self.size, None)
-        ends[:, held] = self.graph.start[held, None]
-        lines = np.hstack([ends[0], (ends[0] + ends[1]) / 2, ends[1]])
-        inputs = self.graph.split(lines)
-        zeros = [np.zeros((*weight.type.shape, 72)) for weight in self._weights]
-        rest, *slopes = self._backward.in_chunks(*inputs, *zeros)
-        affine = [_stacked(slopes, 72)[: held.start], *self._forward.in_chunks(*inputs)]
-        a, middle, b = np.split(_stacked(affine, 72), 3, axis=1)
-        if not (np.abs(a + b - 2 * middle) <= 1e-6 * (np.abs(a) + np.abs(b))).all():
-            return False
-        values = [full_batch(rest, 72)]
-        for total, heads in zip(self.sums.values(), self.heads(lines), strict=True):
-            values.append(total.select(0, 100).pointwise(heads))
-        a, middle, b = np.split(_stacked(values, 72), 3, axis=1)
-        return not (a + b - 2 * middle > 1e-9 * (1 + np.abs(a) + np.abs(b))).any()
+    def pointwise(self) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        """Return a function for one point at a time, compiled unless the data outweigh Python."""
+        plain = super().pointwise()
+        is_dense = all(isinstance(value, np.ndarray) for value in self.graph.data.values())
+        if not (self._backward and is_dense and self.cost.point < self.cost.call):
+            return plain
+        function, data = self._compiled[0].vm.jit_fn, self._compiled[1]
+
+        def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
+            try:
+                value, gradient = function(point, *data)
+            except (np.linalg.LinAlgError, ZeroDivisionError):
+                return -np.inf, np.zeros_like(point)
+            # PyTensor takes 0 × inf in a gradient for NaN, where the batched program does not.
+            return (
+                plain(point) if value > -np.inf and np.isnan(gradient.sum()) else (value, gradient)
+            )
+
+        return evaluate
 
 
 # Longer batches leave too few rows in a block for matrix products to be efficient.

@@ -11,8 +11,9 @@ import numpy as np
 
 from pymc_laplace.graph.rowfunction import Wanted, product
 from pymc_laplace.graph.rowsum import RowSum
-from pymc_laplace.inference.frames import Gaussian, Warped
-from pymc_laplace.inference.target import Target
+from pymc_laplace.inference.density import Cost, Density
+from pymc_laplace.inference.optimize.newton import Mode
+from pymc_laplace.inference.transforms.base import Gaussian, TransformedDensity
 
 
 def seen_size(sums: Sequence[RowSum]) -> int:
@@ -30,36 +31,37 @@ def _premultiplied(total: RowSum, heads: list[np.ndarray]) -> tuple[RowSum, list
     return RowSum(total.function, arrays), heads
 
 
-class Narrowed(Target):
+class Narrowed(Density):
     """The density of u, for the whitened point `basis @ u` plus normal noise orthogonal to it.
 
     Parameters
     ----------
-    target
-        A `GraphTarget` whose heads are affine and whose other terms are quadratic.
-    frame
+    density
+        A `GraphDensity` whose heads are affine and whose other terms are quadratic.
+    normal
         Its Laplace approximation.
     """
 
-    def __init__(self, target: Any, frame: Gaussian) -> None:
-        points = frame.centre[:, None] + np.insert(frame.precision.square_root, 0, 0, axis=1)
+    def __init__(self, density: Any, normal: Gaussian) -> None:
+        points = normal.centre[:, None] + np.insert(normal.precision.root, 0, 0, axis=1)
         self._terms = [
             _premultiplied(total, heads)
-            for total, heads in zip(target.sums.values(), target.heads(points), strict=True)
+            for total, heads in zip(density.sums.values(), density.heads(points), strict=True)
         ]
         flat = np.concatenate([h.reshape(-1, h.shape[-1]) for _, hs in self._terms for h in hs])
         self._centre = flat[:, :1]
         self.basis, self._pull = np.linalg.qr((flat[:, 1:] - self._centre).T)
         self.size = len(self._pull)
-        self.cost = sum(total.cost for total, _ in self._terms) + self.size**2 / 2
+        point = sum(total.cost for total, _ in self._terms) + self.size**2 / 2
+        self.cost = Cost(density.cost.call, point)
 
         # What the rows leave over is quadratic, so its gradient at the unit vectors fixes it.
         units = np.eye(self.size, self.size + 1, 1)
-        values, gradients = Warped(target, frame).gradient(self.basis @ units)
+        values, gradients = TransformedDensity(density, normal).gradient(self.basis @ units)
         row_values, row_gradients = self._rows("gradient", units)
         rest = self.basis.T @ gradients - row_gradients
         self._slope, self._bend = rest[:, :1], rest[:, 1:] - rest[:, :1]
-        unseen = target.size - self.size
+        unseen = density.size - self.size
         self._level = values[0] - row_values[0] + unseen / 2 * np.log(2 * np.pi)
 
     def _rows(self, wanted: Wanted, points: np.ndarray) -> tuple[Any, np.ndarray]:
@@ -76,7 +78,7 @@ class Narrowed(Target):
             slopes += [sums[number].reshape(-1, batch) for number in range(len(heads))]
         return value, self._pull @ np.concatenate(slopes)
 
-    def density(self, points: np.ndarray) -> np.ndarray:
+    def log_density(self, points: np.ndarray) -> np.ndarray:
         """Return the log density at each point."""
         return self.gradient(points)[0]
 
@@ -90,3 +92,9 @@ class Narrowed(Target):
     def force(self, points: np.ndarray) -> np.ndarray:
         """Return the gradient alone."""
         return self._rows("force", points)[1] + self._slope + self._bend @ points
+
+
+def narrow(density: Any, mode: Mode) -> tuple[Density, np.ndarray]:
+    """Return the density on the directions that its rows see, and their orthonormal basis."""
+    narrowed = Narrowed(density, mode.transform)
+    return narrowed, narrowed.basis

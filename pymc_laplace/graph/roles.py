@@ -1,5 +1,6 @@
 """Find a model's random effects, and write them as standard variables times a scale."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random import basic as random
 
 from pymc_laplace.backend.tracing import evaluate
-from pymc_laplace.graph.rewrites import op_of
+from pymc_laplace.graph.convexity import LINEAR, PRODUCTS, form_of, op_name
 from pymc_laplace.graph.start import as_tensors
 
 # Positions of the location and the scale among each family's last inputs.
@@ -25,14 +26,10 @@ _LOCATION_SCALE: dict[type, tuple[int | None, int]] = {
     random.MvNormalRV: (-2, -1),
     ZeroSumNormalRV: (None, -2),
 }
-# Matched by name, which covers the tensor and the named-dimension version of each op.
-_PRODUCTS = {"Mul", "TrueDiv", "Dot", "StructuredDot", "Einsum"}
-_LINEAR = _PRODUCTS | {
-    *("Add", "Sub", "Neg", "Second", "Identity", "Cast", "Sum", "XReduce", "CumOp", "ViewOp"),
-    *("DimShuffle", "Transpose", "ExpandDims", "Squeeze", "Reshape", "SpecifyShape", "Join"),
-    *("Subtensor", "AdvancedSubtensor", "IncSubtensor", "AdvancedIncSubtensor", "Index"),
-    *("MakeVector", "Concat", "Alloc", "TensorFromXTensor", "XTensorFromTensor"),
-}
+_LINEAR = LINEAR | PRODUCTS | {"Sub", "Neg"}
+# What scales go through on their way to a covariance. Nothing here oscillates or jumps.
+_SMOOTH = _LINEAR | {"Pow", "Sqr", "Sqrt", "Reciprocal", "Abs", "Sign", "Exp", "Log", "Ive", "Prod"}
+_SMOOTH |= {"Clip", "Maximum", "Cholesky", "AllocDiag", "Switch", "GT", "GE"}
 # Effects of known scale have a joint mode, so only their number is a reason to integrate them.
 _MANY_EFFECTS = 1000
 
@@ -47,6 +44,8 @@ class Hierarchy:
     coefficients: list[Any] = field(default_factory=list)
     #: Rewritten in terms of standard variables.
     standardised: list[Any] = field(default_factory=list)
+    #: Whether every hyperparameter only scales effects or noise.
+    only_scales: bool = False
 
 
 def family(rv: Any) -> Any:
@@ -58,14 +57,21 @@ def _positions(rv: Any) -> tuple[int | None, int] | None:
     return next((at for kind, at in _LOCATION_SCALE.items() if isinstance(family(rv), kind)), None)
 
 
-def _op_name(variable: Any) -> str:
-    op = op_of(variable)
-    return type(getattr(op, "scalar_op", None) or getattr(op, "core_op", op)).__name__
+def is_improper(rv: Any) -> bool:
+    """Tell whether a variable's prior, or one that it is built from, has no finite integral."""
+    parts = ancestors([rv], blockers=[v for v in ancestors(rv.owner.inputs) if v.name])
+    kinds = (type(family(v)).__name__ for v in parts if v.owner and (v is rv or not v.name))
+    return not {"FlatRV", "HalfFlatRV", "ICARRV"}.isdisjoint(kinds)
+
+
+def default_transform(rv: Any) -> Any:
+    """Return the transform that PyMC gives a variable unless told otherwise."""
+    return _default_transform(family(rv), rv)
 
 
 def _can_standardise(model: pm.Model, rv: Any) -> bool:
     # A transform of the user's own, such as `ordered`, changes the distribution.
-    transform, default = model.rvs_to_transforms[rv], _default_transform(family(rv), rv)
+    transform, default = model.rvs_to_transforms[rv], default_transform(rv)
     own = getattr(transform, "name", None) != getattr(default, "name", None)
     return _positions(rv) is not None and not own
 
@@ -87,6 +93,32 @@ class _Flow:
         at = _positions(rv)
         return self.parents([rv.owner.inputs[at[1]]] if at else rv.owner.inputs)
 
+    def is_scale(self, variable: Any, predictors: set) -> bool:
+        """Tell whether a variable only sets spreads, smoothly, as an sd or a length scale does.
+
+        A variable that is added to data is a location, and its basin may be as narrow as it likes.
+        """
+        seen, waiting = {variable}, [variable]
+        while waiting:
+            source = waiting.pop()
+            for client in set(self.clients[source]) - seen:
+                name = op_name(client)
+                if hasattr(family(client), "ndim_supp") or name in ("Shape", "Shape_i"):
+                    continue
+                is_shift = name in ("Add", "Sub") and self._has_data(client) > self._has_data(
+                    source
+                )
+                if is_shift or name not in (PRODUCTS if client in predictors else _SMOOTH):
+                    return False
+                if client not in predictors:
+                    seen.add(client)
+                    waiting.append(client)
+        return True
+
+    def _has_data(self, variable: Any) -> bool:
+        leaves = (v for v in ancestors([variable], blockers=self.free) if v.owner is None)
+        return any(size != 1 for leaf in leaves for size in getattr(leaf.type, "shape", ()))
+
     def linear_reach(self, rv: Any) -> tuple[set, set]:
         """Return the variables that are linear in `rv`, and the free variables that multiply it."""
         reach, multipliers, waiting = {rv}, set(), [rv]
@@ -95,9 +127,9 @@ class _Flow:
             for client in self.clients[variable]:
                 at = _positions(client) if client in self.free else None
                 is_location = at and at[0] and client.owner.inputs[at[0]] is variable
-                if _op_name(client) in _PRODUCTS:
+                if op_name(client) in PRODUCTS:
                     multipliers |= self.parents([v for v in client.owner.inputs if v not in reach])
-                if client not in reach and (is_location or _op_name(client) in _LINEAR):
+                if client not in reach and (is_location or op_name(client) in _LINEAR):
                     reach.add(client)
                     waiting.append(client)
         return reach, multipliers - {rv}
@@ -111,23 +143,40 @@ def find_hierarchy(
         effects = sorted(named, key=lambda rv: -sizes[rv])
         return Hierarchy(effects, [], [rv for rv in effects if _can_standardise(model, rv)])
     flow = _Flow(model)
-    signed = {rv for rv in sizes if model.rvs_to_transforms[rv] is None or _is_zero_sum(rv)}
+    signed = {rv for rv in sizes if model.rvs_to_transforms[rv] is None or is_zero_sum(rv)}
     reach = {rv: flow.linear_reach(rv) for rv in sizes}
-    # Two variables of either sign that multiply each other have no scale between them.
-    bilinear = {a for a in signed for b in reach[a][1] & signed if a in reach[b][1]}
-
     found, scales = [], set()
-    for rv in (rv for rv, size in sizes.items() if size > 1 and rv not in bilinear):
-        multipliers = reach[rv][1] if rv in signed and _is_centred_on_zero(rv, flow) else set()
-        indexed = any(_op_name(v) in ("AdvancedSubtensor", "Index") for v in reach[rv][0])
-        if flow.scale_parents(rv) or multipliers or (indexed and sizes[rv] > _MANY_EFFECTS):
+    # Of two variables that multiply each other, the larger is the effect.
+    for rv in sorted((rv for rv in sizes if sizes[rv] > 1), key=lambda rv: -sizes[rv]):
+        is_field = rv in signed and _positions(rv) is None and _is_gaussian(rv)
+        is_standard = is_field or (rv in signed and _is_centred_on_zero(rv, flow))
+        is_many = sizes[rv] > _MANY_EFFECTS and (
+            is_field or any(op_name(v) in ("AdvancedSubtensor", "Index") for v in reach[rv][0])
+        )
+        if flow.scale_parents(rv) or (is_standard and reach[rv][1] and rv not in scales) or is_many:
             found.append(rv)
-            scales |= multipliers | (flow.scale_parents(rv) if _positions(rv) else set())
-    effects = sorted((rv for rv in found if rv not in scales), key=lambda rv: -sizes[rv])
+            scales |= flow.scale_parents(rv) if _positions(rv) else set()
+            # Positive slopes with a scale of their own, such as items', are effects too.
+            slopes = {v for v in reach[rv][1] - signed if _positions(v) and flow.scale_parents(v)}
+            scales |= set() if rv in scales else reach[rv][1] - slopes
+    effects = [rv for rv in found if rv not in scales]
     predictors = set().union(*(reach[rv][0] for rv in effects))
-    others = signed - scales - bilinear - set(effects)
+    others = signed - scales - set(effects)
     coefficients = [rv for rv in sizes if rv in others and reach[rv][0] & predictors]
-    return Hierarchy(effects, coefficients, [rv for rv in found if _can_standardise(model, rv)])
+    outer = [rv for rv in sizes if rv not in effects + coefficients]
+    only_scales = all(rv not in signed and flow.is_scale(rv, predictors) for rv in outer)
+    standardised = [rv for rv in found if _can_standardise(model, rv)]
+    return Hierarchy(effects, coefficients, standardised, only_scales)
+
+
+def _is_gaussian(rv: Any) -> bool:
+    """Tell whether a variable's log density is quadratic, as a random walk's or a CAR's is."""
+    if hasattr(rv.type, "dims") or not getattr(rv.owner.op, "ndim_supp", 0):
+        return False
+    value = rv.type()
+    with warnings.catch_warnings(action="ignore"):  # that its parents are random
+        term = pm.logp(rv, value)
+    return form_of([term], [value], lambda v: getattr(v, "data", None)).degree == 2
 
 
 def _is_centred_on_zero(rv: Any, flow: _Flow) -> bool:
@@ -139,15 +188,16 @@ def _is_centred_on_zero(rv: Any, flow: _Flow) -> bool:
     return not flow.parents([location]) and not evaluate(as_tensors([location]), {})[0].any()
 
 
-def _is_zero_sum(rv: Any) -> bool:
+def is_zero_sum(rv: Any) -> bool:
+    """Tell whether a variable is a `pm.ZeroSumNormal`."""
     return isinstance(family(rv), ZeroSumNormalRV)
 
 
 def parameters_of(rv: Any) -> list[Any]:
     """Return a distribution's parameters as tensors that broadcast against its draws."""
     op = family(rv)
-    count = 2 if _is_zero_sum(rv) else len(op.ndims_params)
-    parameters = rv.owner.inputs[-count:][: 1 if _is_zero_sum(rv) else None]
+    count = 2 if is_zero_sum(rv) else len(op.ndims_params)
+    parameters = rv.owner.inputs[-count:][: 1 if is_zero_sum(rv) else None]
     if op is rv.owner.op:
         return parameters
     aligned = []
@@ -165,19 +215,28 @@ def from_standard(
     """Return the value of `rv` given its standard variable, and the log density of the latter."""
     op = family(rv)
     density = -0.5 * (standard * standard + np.log(2 * np.pi))
-    if _is_zero_sum(rv):
+    if not isinstance(op, random.MvNormalRV):
+        # The distribution's own checks of its parameters, which must all be positive.
+        is_t = isinstance(op, random.StudentTRV)
+        valid = pt.all(parameters[-1] > 0) & pt.all(parameters[0 if is_t else -1] > 0)
+        checked = pt.switch(valid, 0.0, -np.inf)
+    if is_zero_sum(rv):
         for axis in zero_sum_axes:
             standard = _zero_sum(standard, axis)
-        return parameters[0] * standard, density
+        return parameters[0] * standard, density.sum() + checked
     location, scale = parameters[-2:]
     if isinstance(op, random.MvNormalRV):
-        return location + pt.matmul(pt.linalg.cholesky(scale), standard[..., None])[..., 0], density
+        root = pt.linalg.cholesky(scale)
+        # The root is NaN where the covariance is not positive definite.
+        return location + pt.matmul(root, standard[..., None])[
+            ..., 0
+        ], density.sum() + 0 * root.sum()
     if isinstance(op, random.StudentTRV):
         nu = parameters[0].astype("float64")
         density = pt.gammaln((nu + 1) / 2) - pt.gammaln(nu / 2) - 0.5 * pt.log(np.pi * nu)
         density -= (nu + 1) / 2 * pt.log1p(standard * standard / nu)
     value = location + scale * standard
-    return pt.exp(value) if isinstance(op, random.LogNormalRV) else value, density
+    return pt.exp(value) if isinstance(op, random.LogNormalRV) else value, density.sum() + checked
 
 
 def _zero_sum(standard: Any, axis: int) -> Any:

@@ -6,10 +6,11 @@ from itertools import combinations_with_replacement
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import pytensor
 from scipy import sparse
 
+from pymc_laplace.backend.derivatives import gradients
 from pymc_laplace.backend.program import Program, full_batch
+from pymc_laplace.graph.convexity import form_of
 from pymc_laplace.graph.gram import grams
 from pymc_laplace.graph.rows import RowStructure
 
@@ -17,11 +18,6 @@ type Wanted = Literal["density", "force", "gradient", "curvature", "pointwise"]
 
 #: Elements per intermediate array: long enough to hide Python's overhead, short enough for cache.
 BLOCK_ELEMENTS = 200_000
-
-
-def gradients(cost: Any, wrt: Sequence[Any]) -> list[Any]:
-    """Differentiate, with zeros for whatever the cost does not depend on."""
-    return pytensor.grad(cost, list(wrt), disconnected_inputs="ignore")
 
 
 class _Piece(NamedTuple):
@@ -57,6 +53,13 @@ class RowFunction:
             self.width += width
         self._slopes = gradients(self._output.sum(), self._predictors)
         self._programs: dict[Wanted, Program] = {}
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether the term is a quadratic in all that differs from row to row."""
+        inputs = [v for v, own in zip(self._predictors, self._per_row, strict=True) if own]
+        form = form_of([self._output], inputs + self._columns, lambda v: getattr(v, "data", None))
+        return form.degree <= 2 and all(v.type.dtype.startswith("float") for v in self._columns)
 
     @staticmethod
     def arrays_of(structure: RowStructure) -> list[Any]:

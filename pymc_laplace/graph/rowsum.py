@@ -1,15 +1,18 @@
 """Sums of a row function over all rows: by threads in memory, by Dask over partitions."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
+from pymc_laplace.backend.slots import CALL_COST
 from pymc_laplace.graph.rowfunction import RowFunction, Wanted
 from pymc_laplace.graph.rows import is_lazy
+from pymc_laplace.inference.settings import SLOW_CALL
 from pymc_laplace.parallel import map_shares, workers
 
 # A block of a dense design is read twice, for the predictor and the gradient: keep it in cache.
@@ -20,6 +23,10 @@ _ROWS_PER_GROUP, _ROWS_PER_SPARSE_COLUMN, _SPARSE_ROWS = 3, 32, 8192
 _PREDICTOR_ELEMENTS = 2_000_000
 # A shorter batch makes such short inner loops that its points are quicker one by one.
 _SHORT_BATCH = 5
+# Condensed rows are dense, which past this many columns loses more than it gains.
+_MOST_CONDENSED = 120
+# Reading rows from disk takes about this many times the arithmetic of one point.
+_READ_COST = 10
 
 
 def _add(parts: Iterable[dict]) -> dict:
@@ -54,7 +61,11 @@ class RowSum:
         )
         # In elementwise operations per point; a matrix product does several in the time of one.
         entries = sum(p.width * (a.nnz if sparse.issparse(a) else a.size / 4) for a, p in designs)
-        self.cost = self.rows * 3 * function.program("density").cost + entries
+        program = function.program("density")
+        self.cost = (self.rows * program.cost + entries) / 2
+        self.overhead = 2 * program.overhead + 20 * CALL_COST * len(function.pieces)
+        if self.lazy:
+            self.overhead += SLOW_CALL + _READ_COST * self.cost
 
     def __call__(self, wanted: Wanted, heads: Sequence[np.ndarray]) -> dict:
         """Sum the row function's results over all rows."""
@@ -74,6 +85,32 @@ class RowSum:
         part = self._load(rows) if self.lazy else RowSum(self.function, _take(rows, *self.arrays))
         part.weight = self.rows / count
         return part
+
+    def condensed(self) -> "RowSum":
+        """Return the same sum over as few rows as there are columns, if that is many fewer.
+
+        For a row function that is quadratic in its predictors and data, such as a normal's. Its sum
+        depends on their means and covariances alone, which the corners of a simplex can match.
+        """
+        arrays = self.function.prepare(self.arrays) if not self.lazy else []
+        widths = [math.prod(array.shape[1:]) for array in arrays]
+        size = sum(widths)
+        if not 0 < size <= min(_MOST_CONDENSED, self.rows // 4):
+            return self
+
+        def table(rows: slice) -> np.ndarray:
+            parts = (a[rows].toarray() if sparse.issparse(a) else a[rows] for a in arrays)
+            return np.hstack([part.reshape(len(part), -1) for part in parts], dtype=float)
+
+        runs = [slice(i, i + _SPARSE_ROWS) for i in range(0, self.rows, _SPARSE_ROWS)]
+        mean, root = sum(table(run).sum(axis=0) for run in runs) / self.rows, np.zeros((0, size))
+        for run in runs:
+            root = np.linalg.qr(np.vstack([root, table(run) - mean]), mode="r")
+        corners = mean + np.sqrt((size + 1) / self.rows) * linalg.helmert(size + 1).T @ root
+        parts = zip(np.split(corners, np.cumsum(widths)[:-1], axis=1), arrays, strict=True)
+        total = RowSum(self.function, [part.reshape(-1, *a.shape[1:]).copy() for part, a in parts])
+        total.weight = self.rows / (size + 1)
+        return total
 
     def pointwise(self, heads: Sequence[np.ndarray]) -> np.ndarray:
         """Return each row's term, with rows first and the batch last."""

@@ -1,0 +1,112 @@
+"""The curvature of a model's effects, at a batch of points."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pymc_laplace.backend.sparsity import Colouring
+from pymc_laplace.graph.density import GraphDensity
+from pymc_laplace.inference import settings
+from pymc_laplace.inference.density import Cost
+from pymc_laplace.inference.linalg.dense import unit_scale
+
+# Assembling one exact sparse curvature takes SciPy this many nanoseconds, besides the arithmetic.
+_ASSEMBLY = 3e6
+_DENSE_SIZE = 24
+
+
+class GraphBlock:
+    """A density's leading `inner` coordinates, as the inference's `Block`.
+
+    Curvatures come from PyTensor's second derivatives a point at a time or, where that is slower,
+    from differences of the gradient along a few directions, for all the points at once.
+    """
+
+    def __init__(self, density: GraphDensity, is_quadratic: bool) -> None:
+        self._density, self._is_quadratic = density, is_quadratic
+        self.size = size = density.inner or 0
+        # Away from the start's zeros, so that no entry of the pattern vanishes by accident.
+        point = density.graph.start + np.random.default_rng(0).uniform(0.01, 0.02, density.size)
+        self.low_rank, self._colouring = np.zeros((size, 0)), None
+        # For a few coordinates, finding the pattern would take longer than ignoring it.
+        is_small = size <= _DENSE_SIZE
+        pattern = (
+            sparse.csr_array(np.ones((size, size), bool)) if is_small else self._pattern(point)
+        )
+        density = self._density
+        pattern = (pattern + pattern.T + sparse.eye_array(size, dtype=bool)).tocsr()
+        pattern.sort_indices()
+        rows = np.repeat(np.arange(size), np.diff(pattern.indptr))
+        self._lower = np.flatnonzero(rows >= pattern.indices)
+        self.entries = rows[self._lower], pattern.indices[self._lower]
+
+        point_cost, sides = density.cost.point, 1 if is_quadratic else 2
+        exact = _ASSEMBLY + 4 * point_cost + 100 * len(rows) + density.cost.call
+        self.cost = Cost(density.cost.call, exact)
+        if is_small or sides * Colouring.fewest(pattern) * point_cost < exact:
+            colouring = Colouring(pattern)
+            cost = (1 + sides * colouring.directions.shape[1]) * (point_cost + 5 * size)
+            if is_small or cost < exact:
+                self._colouring, self.cost = colouring, Cost(2 * density.cost.call, cost)
+        # Differences take their steps from the scale that they themselves find.
+        self._scale = np.ones(size)
+        for _ in range(2 if self._colouring else 0):
+            diagonal = self.expand(point[:, None])[2][np.equal(*self.entries), 0]
+            self._scale = unit_scale(np.nan_to_num(diagonal, posinf=0, neginf=0))
+
+    def _pattern(self, point: np.ndarray) -> Any:
+        """Return the sparse part's pattern. What a penalty on a sum adds is kept as rank one."""
+        density = self._density
+        if not density.summed:
+            return density.pattern(point)
+        matrix = density.expand(point).curvature
+        move = np.zeros((density.size, 1))
+        move[: self.size, 0] = settings.CURVATURE_STEP * unit_scale(matrix.diagonal())
+        move *= np.random.default_rng(0).uniform(size=move.shape)
+        forces = density.force(point[:, None] + np.hstack([-move, move]))[: self.size]
+        product = (forces[:, 0] - forces[:, 1]) / 2
+        rest, columns = product - matrix @ move[: self.size, 0], []
+        for at in density.summed:
+            columns.append(np.zeros(self.size))
+            columns[-1][at] = np.sqrt(max(0, rest[at].mean() / move[at].sum()))
+            rest[at] -= columns[-1][at] ** 2 * move[at].sum()
+        if np.linalg.norm(rest) < settings.NEARBY * np.linalg.norm(product):
+            self.low_rank = np.array(columns).T
+        else:
+            # The sums enter in some other way, as in centring, and the curvature really is dense.
+            self._density = GraphDensity(density.graph, self.size, sums_apart=False)
+        return self._density.pattern(point)
+
+    def gradient(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the log density and the block's gradient at each point."""
+        return self._density.inner_gradient(points)
+
+    def expand(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the log density, the block's gradient and the entries, at each point."""
+        if self._colouring is None:
+            values, gradients, matrices = zip(*map(self._density.expand, points.T), strict=True)
+            entries = [matrix[self.entries] for matrix in matrices]
+            return np.array(values), np.stack(gradients, axis=1), np.stack(entries, axis=1)
+        size, batch, colouring = self.size, points.shape[1], self._colouring
+        values, gradients = self.gradient(points)
+        # A quadratic's differences are exact, and long steps lose fewer digits.
+        steps = self._scale[:, None] + settings.NEARBY * np.abs(points[:size])
+        steps *= 1 if self._is_quadratic else settings.CURVATURE_STEP
+        moves = colouring.directions[..., None] * steps[:, None]
+
+        def forces(side: int) -> np.ndarray:
+            moved = np.repeat(points[:, None], moves.shape[1], axis=1)
+            moved[:size] += side * moves
+            return self._density.inner_gradient(moved.reshape(len(points), -1), "force")[1].reshape(
+                size, -1, batch
+            )
+
+        if self._is_quadratic:
+            products = gradients[:, None] - forces(1)
+        else:
+            products = (forces(-1) - forces(1)) / 2
+        for u in self.low_rank.T:
+            products -= u[:, None, None] * np.tensordot(u, moves, 1)
+        row, colour, moved = (index[self._lower] for index in (*colouring.read, colouring.moved))
+        return values, gradients, products[row, colour] / steps[moved]

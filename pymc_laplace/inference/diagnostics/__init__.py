@@ -1,0 +1,1 @@
+"""Measure the error of an approximation or of its draws."""

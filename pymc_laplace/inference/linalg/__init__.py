@@ -1,0 +1,1 @@
+"""Factors of precision matrices."""

@@ -1,0 +1,1 @@
+"""The stages that draw. Each returns a `Sample`, or a `Failure` that says why not."""

@@ -1,0 +1,1 @@
+"""Changes of variables under which a posterior is close to a standard normal."""
