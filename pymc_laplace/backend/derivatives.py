@@ -49,17 +49,14 @@ def gradients(cost: Any, wrt: Sequence[Any]) -> list[Any]:
     terms = defaultdict(list, {cost: [pt.constant(np.float64(1))]} if cost in varying else {})
     with building_graphs():
         for node in reversed(nodes):
-            cotangents = [_total(terms, output) for output in node.outputs]
-            if all(g is None for g in cotangents):
-                continue
             wanted = [i for i, variable in enumerate(node.inputs) if variable in varying]
             try:
-                found = _pull_back(node, cotangents, wanted)
+                cotangents = [_total(terms, output) for output in node.outputs]
+                if any(g is not None for g in cotangents):
+                    for i, term in zip(wanted, _pull_back(node, cotangents, wanted), strict=True):
+                        terms[node.inputs[i]] += [] if term is None else [term]
             except Exception as error:  # ops signal a missing derivative with many types
                 raise NoDerivativeError(f"{node.op} has no derivative: {error}") from error
-            for i, term in zip(wanted, found, strict=True):
-                if term is not None:
-                    terms[node.inputs[i]].append(term)
         totals = [_total(terms, variable) for variable in wrt]
         return [v.zeros_like() if g is None else g for v, g in zip(wrt, totals, strict=True)]
 

@@ -134,6 +134,7 @@ FUNCTIONS: dict[type, Callable] = {
 }
 
 
+@lru_cache(256)
 def array_function(scalar_op: Any) -> Callable | None:
     """Return a function that applies the op to whole arrays, if there is one."""
     if type(scalar_op) in FUNCTIONS:

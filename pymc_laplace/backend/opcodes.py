@@ -51,7 +51,6 @@ def _softplus(emit: Callable, a: Any) -> Any:
 
 #: For a function of arrays, one that emits its instructions and returns the result's registers.
 TRANSLATIONS: dict[Any, Callable] = {
-    **{getattr(np, code.name.lower()): _is(code) for code in Opcode if code != Opcode.WHERE},
     where: _is(Opcode.WHERE),
     np.negative: _negative,
     np.square: lambda emit, a: emit(Opcode.MULTIPLY, a, a),
@@ -68,6 +67,7 @@ TRANSLATIONS: dict[Any, Callable] = {
     FUNCTIONS[scalar_math.Sigmoid]: _sigmoid,
     FUNCTIONS[scalar_math.Softplus]: _softplus,
 }
+TRANSLATIONS |= {getattr(np, c.name.lower()): _is(c) for c in Opcode if c != Opcode.WHERE}
 #: The same, for functions that are translated only where the operands are true or false.
 LOGICAL: dict[Any, Callable] = {
     np.bitwise_and: _is(Opcode.MULTIPLY),

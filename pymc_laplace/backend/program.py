@@ -65,18 +65,22 @@ class Program:
         self.width, self.cost, self.overhead = self._run.width, self._run.cost, self._run.overhead
         self.shapes = [slot.shape for slot in results]
         self._can_mask = bool(derivative_of) and self._run.can_mask
-        self._masked = False
+        self._masked_calls = self._needed = 0
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         """Return the outputs. Batch axes that an output does not vary along have length one."""
-        masked = self._masked
         with np.errstate(all="ignore"):
-            outputs = self._run(inputs, masked)
+            if self._masked_calls > 0:
+                self._masked_calls -= 1
+                return self._run(inputs, masked=True)
+            outputs = self._run(inputs)
             # The branch that a switch did not take gets a zero cotangent, which must stay zero
-            # even when the branch is infinite or undefined. Few graphs need that slower product.
-            if self._can_mask and not masked and any(np.isnan(a).any() for a in outputs):
-                outputs = self._run(inputs, masked=True)
-                self._masked = True
+            # even when the branch is infinite or undefined. That product is slower, so it is
+            # tried first only for as long as it keeps being needed.
+            if self._can_mask and any(np.isnan(a).any() for a in outputs):
+                self._masked_calls, self._needed = self._needed, min(2 * self._needed + 1, 64)
+                return self._run(inputs, masked=True)
+        self._needed = 0
         return outputs
 
     def in_chunks(self, *inputs: np.ndarray) -> list[np.ndarray]:

@@ -1,7 +1,7 @@
 """A record of NumPy calls, which simplifies elementwise arithmetic as it is written."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from operator import itemgetter, methodcaller
 from typing import Any
 
@@ -33,6 +33,7 @@ def _broadcast_kernel(source: Slot, core: tuple[int, ...], batch_ndim: int) -> K
     return Kernel(apply, moves=True, cost=0, calls=3)
 
 
+_dtype = cache(np.dtype)
 _common_shape = lru_cache(1024)(np.broadcast_shapes)
 
 
@@ -125,7 +126,7 @@ class Tape:
 
     def broadcast(self, slot: Slot, *shapes: tuple[int, ...]) -> Slot:
         """Broadcast a slot against shapes."""
-        if all(shape == slot.shape for shape in shapes):
+        if shapes.count(slot.shape) == len(shapes):
             return slot
         shape = _common_shape(slot.shape, *shapes)
         key = ("broadcast", source := self.compact(slot), shape)
@@ -147,7 +148,7 @@ class Tape:
     def cast(self, slot: Slot, dtype: str) -> Slot:
         """Convert a slot to the type that a dtype is computed in."""
         dtype = working_dtype(dtype)
-        if slot.value.dtype == dtype:
+        if slot.value.dtype == _dtype(dtype):
             return slot
         return self.map(self._seen.setdefault((dtype,), methodcaller("astype", dtype)), slot)
 
@@ -168,9 +169,9 @@ class Tape:
 
     def _simplified(self, function: Callable, *arguments: Slot) -> Slot | None:
         """Find a cheaper way to the same floating-point result, up to rounding."""
-        if not any(s.varies for s in arguments) or any(s.value.dtype != float for s in arguments):
-            return None
         first, last = arguments[0], arguments[-1]
+        if not (first.varies or last.varies) or not first.value.dtype == last.value.dtype == float:
+            return None
         if function is np.negative:
             if self._made_by(first, np.negative):
                 return first.arguments[0]
@@ -186,6 +187,10 @@ class Tape:
             return first
         elif function is np.multiply and not first.varies:
             return self._scaled(first, last)
+        elif function is np.divide and (
+            not first.kernel or isinstance(first.kernel.function, methodcaller)
+        ):
+            return None  # it may hold whole numbers, whose quotients have to be exact
         elif function is np.divide and not last.varies:
             inverse = self.map(np.reciprocal, last)
             return self.map(np.multiply, inverse, first) if _is_moderate(inverse) else None

@@ -27,7 +27,7 @@ from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from pymc_laplace.backend import fallback, kernels, loops, random
 from pymc_laplace.backend.elementwise import array_function
-from pymc_laplace.backend.slots import Kernel, Site, Slot, batch_shape, constant, working_dtype
+from pymc_laplace.backend.slots import Kernel, Site, Slot, batch_shape, constant
 from pymc_laplace.backend.tape import Tape, number
 from pymc_laplace.compat import IfElse, building_graphs
 
@@ -85,12 +85,13 @@ class Tracer(Tape):
             for node in toposort(outputs, blockers=list(known)):
                 arguments = [slot_of(variable) for variable in node.inputs]
                 key = (node.op, *arguments)
-                if key not in self._seen:
+                if (results := self._seen.get(key)) is None:
                     try:
-                        self._seen[key] = self._lower(node, arguments)
+                        results = self._lower(node, arguments)
                     except Exception as error:  # it may be in a branch that is never taken
-                        self._seen[key] = [Slot(None, (), False, error=error)] * node.nout
-                for variable, slot in zip(node.outputs, self._seen[key], strict=True):
+                        results = [Slot(None, (), False, error=error)] * node.nout
+                    self._seen[key] = results
+                for variable, slot in zip(node.outputs, results, strict=True):
                     known.setdefault(variable, slot)
         return [slot_of(variable) for variable in outputs]
 
@@ -110,6 +111,9 @@ class Tracer(Tape):
 
     def _lower(self, node: Any, arguments: list[Slot]) -> list[Slot]:
         op = node.op
+        irregular = any(slot.error or slot.ragged for slot in arguments)
+        if type(op) is Elemwise and not irregular:  # most nodes
+            return self._elementwise(node, arguments) or fallback.lower(self, node, arguments)
         if isinstance(op, Shape | Shape_i) and (shape := _shape(node, arguments[0])) is not None:
             return [constant(shape[op.i] if isinstance(op, Shape_i) else shape)]
         if isinstance(op, IfElse) and not (arguments[0].varies or arguments[0].error):
@@ -126,8 +130,8 @@ class Tracer(Tape):
             return [failed] * node.nout
         if isinstance(op, _TRANSPARENT):
             return arguments[:1]
-        results = None if any(s.ragged for s in arguments) else self._batched(node, arguments)
-        return results or fallback.lower(self, node, arguments)
+        lowered = None if irregular or _is_complex(node) else self._batched(node, arguments)
+        return lowered or fallback.lower(self, node, arguments)
 
     def _batched(self, node: Any, arguments: list[Slot]) -> list[Slot] | None:
         """Lower a node to calls on whole batches, if there is a way."""
@@ -156,12 +160,13 @@ class Tracer(Tape):
         kernel = kernels.kernel(op, site)
         if kernel is None:
             return None
-        operands = [
-            self.cast(slot, "float64") if _is_single(slot) and any(varies) else slot
-            for slot in arguments[: kernel.operands]
-        ]
+        operands = [self._in_double(slot) for slot in arguments[: kernel.operands]]
         results = self.parts(self.call(kernel, operands, op))
         return [self.cast(s, v.type.dtype) for s, v in zip(results, node.outputs, strict=True)]
+
+    def _in_double(self, slot: Slot) -> Slot:
+        is_float = isinstance(slot.value, np.ndarray) and slot.value.dtype.kind == "f"
+        return self.cast(slot, "float64") if is_float else slot
 
     def _check(self, op: Any, value: Slot, *conditions: Slot) -> list[Slot] | None:
         """Give -inf for an invalid parameter, and NaN where an assertion fails at some points."""
@@ -178,22 +183,23 @@ class Tracer(Tape):
 
     def _elementwise(self, node: Any, arguments: list[Slot]) -> list[Slot] | None:
         op, dtype = getattr(node.op, "scalar_op", node.op), node.outputs[0].type.dtype
-        shapes = [slot.shape for slot in arguments]
-        if isinstance(op, ps.Composite):
+        shapes, kind = [slot.shape for slot in arguments], type(op)
+        if _is_complex(node):
+            return None
+        if kind is ps.Composite:
             results = self._walk(op.outputs, dict(zip(op.inputs, arguments, strict=True)))
             return [slot if slot.error else self.broadcast(slot, *shapes) for slot in results]
-        if isinstance(op, ps.Second):
+        if kind is ps.Second:
             return [self.broadcast(arguments[1], *shapes)]
-        if isinstance(op, ps.Cast | ps.Identity):
+        if kind in (ps.Cast, ps.Identity):
             return [self.cast(arguments[0], dtype)]
-        if isinstance(op, ps.Switch):
+        if kind is ps.Switch:
             return [self.select(arguments[0], *(self.cast(slot, dtype) for slot in arguments[1:]))]
-        function = array_function(op)
-        if function is None or any(v.type.dtype.startswith("complex") for v in node.inputs):
+        if (function := array_function(op)) is None:
             return None
         if dtype != "bool":
             arguments = [self.cast(slot, dtype) for slot in arguments]
-        if isinstance(op, ps.Add | ps.Mul) or getattr(function, "nin", len(shapes)) != len(shapes):
+        if kind in (ps.Add, ps.Mul) or getattr(function, "nin", len(shapes)) != len(shapes):
             return [self.cast(self.combine(function, arguments), dtype)]
         return [self.cast(self.map(function, *arguments), dtype)]
 
@@ -211,10 +217,8 @@ def _mapped(op: Any, inputs: list[Any]) -> list[Any]:
     )
 
 
-def _is_single(slot: Slot) -> bool:
-    return isinstance(slot.value, np.ndarray) and slot.value.dtype != working_dtype(
-        slot.value.dtype.name
-    )
+def _is_complex(node: Any) -> bool:
+    return any(getattr(v.type, "dtype", "").startswith("complex") for v in node.inputs)
 
 
 def _shape(node: Any, slot: Slot) -> np.ndarray | None:

@@ -92,7 +92,7 @@ def _power(base: Any, exponent: float | None) -> Any:
     if exponent == 2 and isinstance(op_of(base), ps.Abs):
         # As in a norm. The kink would make the curvature zero at zero.
         (x,) = base.owner.inputs
-        return None if x.type.dtype.startswith("complex") else pt.sqr(x)
+        return pt.sqr(x) if x.type.dtype.startswith("float") else None
     return _logistic(None, base) if exponent == -1 else None
 
 
