@@ -165,6 +165,7 @@ def test_counts_with_an_open_last_class_are_levels():
         ("y ~ s(k)", "4 or more different values"),
         ("y ~ s(g)", "must be numeric"),
         ("y ~ (1 | log(w))", "groups must be columns"),
+        ("y ~ (1 | h:case)", "differ only in case"),
         ("y ~ (1 | site)", "no column 'site'"),
         ("y ~ (1 | g) + (x | g) + (w | g)", "varies by 'g' in two terms"),
         ("cbind(y) ~ x", "successes, failures"),
@@ -174,4 +175,4 @@ def test_counts_with_an_open_last_class_are_levels():
 )
 def test_mistakes_are_named(formula, message):
     with pytest.raises(ValueError, match=message):
-        pml.logistic_model(formula, FRAME)
+        pml.logistic_model(formula, FRAME.assign(case=["a", "A"] * 75))

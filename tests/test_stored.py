@@ -145,6 +145,14 @@ def test_another_model_is_refused(spline, other, difference, shows_in_data):
             pml.predict_proba(without_blueprint(spline), model=other())
 
 
+def test_leaving_rows_out_needs_the_rows_that_were_fitted():
+    result = quick(pml.logistic_model("low ~ age", BIRTHS))
+    with pytest.raises(ValueError, match="differ in their rows"):
+        pml.loo(result, pml.logistic_model("low ~ age", BIRTHS.assign(age=BIRTHS["lwt"])))
+    with pytest.raises(ValueError, match="needs a data frame"):
+        pml.predict_proba(result, np.ones((3, 1)))
+
+
 def test_the_same_model_built_again_is_accepted(spline):
     model, expected = pml.logistic_model(SPLINE, BIRTHS), pml.predict_proba(spline, BIRTHS)
     pm.set_data({"X": np.zeros((3, 5))}, model=model)

@@ -57,6 +57,7 @@ class Encoding:
     dropped: tuple[int, ...] = ()
     # Numbers with levels, from C(column); the formula may also use them as numbers.
     numeric_levels: tuple[str, ...] = ()
+    is_formula: bool = False
 
     @cached_property
     def expanded(self) -> tuple[str, ...]:
@@ -165,7 +166,7 @@ class Encoding:
         if isinstance(X, pd.DataFrame) and (self.named or set(names) <= set(X.columns)):
             require_columns(list(X.columns), names, "the model was built with")
             return X if list(X.columns) == names else X[names]
-        if not self.is_additive:
+        if self.is_formula:
             raise ValueError(f"A formula needs a data frame with columns {read.examples(names)}.")
         if X.shape[1] != len(names):
             raise ValueError(
@@ -175,7 +176,7 @@ class Encoding:
         if isinstance(X, pd.DataFrame):
             return X.set_axis(names, axis=1)
         if self.products is not None and sparse.issparse(X):
-            raise ValueError("The model has categorical columns or a formula, so X must be dense.")
+            raise ValueError("The model has categorical columns, so X cannot be sparse.")
         return X if self.products is None else pd.DataFrame(X, columns=names)
 
     def require_partitionable(self) -> None:
@@ -228,7 +229,7 @@ def learn_encoding(
         by_group.setdefault(term.name, []).append(term)
     slopes = (_learn_slopes(name, terms, data) for name, terms in by_group.items())
     varying = tuple(found for found in slopes if found.products)
-    return Encoding(tuple(columns), levels, True, products, smooths, varying, (), numeric)
+    return Encoding(tuple(columns), levels, True, products, smooths, varying, (), numeric, True)
 
 
 def select_columns(matrix: Matrix, kept: list[int]) -> Matrix:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_laplace.data.columns import as_label, examples, require_present
+from pymc_laplace.data.columns import as_label, examples, find_levels
 from pymc_laplace.data.containers import (
     Predictors,
     as_column,
@@ -28,8 +28,9 @@ class Combination:
 
     def evaluate(self, frame: pd.DataFrame) -> pd.Series:
         """Return labels such as "north:3"."""
+        # For its refusal of missing and misspelt labels.
         for name in self.columns:
-            require_present(frame[name], f"Group {name!r}")
+            find_levels(frame[name], f"Group {name!r}")
         codes, pairs = pd.MultiIndex.from_frame(frame[list(self.columns)]).factorize()
         labels = [":".join(map(self._text, pair)) for pair in pairs]
         return pd.Series(pd.Categorical(labels)[codes], index=frame.index)
@@ -120,7 +121,7 @@ def read_table(request: Request) -> Table:
 def require_columns(available: Sequence[str], needed: Sequence[str], purpose: str) -> None:
     """Refuse a frame that lacks a column."""
     present = set(available)
-    if missing := [name for name in needed if name not in present]:
+    if missing := [name for name in dict.fromkeys(needed) if name not in present]:
         raise ValueError(
             f"The data have no column {examples(missing)}, which {purpose}. "
             f"Their columns are {examples(available, 12)}."

@@ -13,6 +13,8 @@ from pymc_laplace.models.plain import from_plain, is_close, to_plain
 
 # This many rows, evenly spread, show whether two arrays are the same data.
 _COMPARED_ROWS = 2000
+# How the columns were passed does not change what the coefficients mean.
+_ORIGIN = {"named": None, "is_formula": None}
 
 
 def store_blueprint(result: xr.DataTree, model: pm.Model) -> xr.DataTree:
@@ -86,6 +88,8 @@ def blueprint_of(idata: Any, model: pm.Model | None = None, same_rows: bool = Fa
         difference = _difference(plain, to_plain(blueprint))
         if same_rows and not is_close(stored_fingerprint(idata), model_fingerprint(model)):
             difference = difference or "observations"
+        elif same_rows:
+            difference = difference or _difference_in_data(idata, model, blueprint, same_rows)
     if difference:
         remedy = "the data that were fitted" + ", or leave model= out" * (plain is not None)
         raise ValueError(
@@ -125,7 +129,7 @@ def _difference(stored: dict[str, Any], built: dict[str, Any]) -> str | None:
             "terms": [plain["terms"], plain["intercept"]],
             "groups": plain["groups"],
             "offset": offset if isinstance(offset, dict) else "offset" in arguments,
-            "encoding, such as levels, knots or scales": plain["encoding"] | {"named": None},
+            "encoding, such as levels, knots or scales": plain["encoding"] | _ORIGIN,
         }
 
     first, second = parts(stored), parts(built)

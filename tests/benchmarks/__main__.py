@@ -9,7 +9,18 @@ import traceback
 from tests.benchmarks import report
 from tests.benchmarks.suite import Options
 
-SUITES = ("extras", "nuts", "bambi", "calibration", "workflow", "calls", "groups", "studies", "large", "dask")
+SUITES = (
+    "extras",
+    "nuts",
+    "bambi",
+    "calibration",
+    "workflow",
+    "calls",
+    "groups",
+    "studies",
+    "large",
+    "dask",
+)
 
 
 def run_suite(name, options):
