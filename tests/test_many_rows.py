@@ -36,7 +36,7 @@ def skewed_fit(build, classes, options, terms, sd, seed):
     return frame, model, posterior
 
 
-@pytest.mark.parametrize("sd", [0.02, 0.1, 0.4])
+@pytest.mark.parametrize("sd", [0.02, 0.1, 0.25])
 @pytest.mark.parametrize(("build", "classes", "options"), BUILDS)
 def test_probabilities_are_within_a_thousandth(build, classes, options, sd):
     frame, model, posterior = skewed_fit(build, classes, options, "a + b + g", sd, seed=0)

@@ -62,8 +62,8 @@ def predict_proba(
 
     Notes
     -----
-    Of thousands of rows, those whose score is nearly certain are predicted from its mean and
-    variance, to within 0.001 of what every draw would give.
+    Of thousands of rows, those whose score is nearly certain are predicted from its first
+    moments, to within 0.001 of what every draw would give.
     """
     posterior, blueprint = posterior_of(idata), blueprint_of(idata, model)
     request = prediction_request(blueprint, X, groups, offset, group_effects)

@@ -12,7 +12,7 @@ from pymc_laplace.data.table import Request, Table, read_table
 from pymc_laplace.models.blueprint import Blueprint
 from pymc_laplace.models.design import encode_numbers
 from pymc_laplace.models.scores import BATCH_SIZE, Scores
-from pymc_laplace.posterior.narrow import TOLERANCE, ScoreMoments, sorted_quantiles
+from pymc_laplace.posterior.narrow import TOLERANCE, ScoreMoments, Skewness, sorted_quantiles
 
 # So many rows' few numbers stay in cache.
 _NARROW_BLOCK = 2**13
@@ -75,6 +75,7 @@ class Predictor:
         cdf, offset = self.blueprint.link.curve.cdf, encode_numbers(table).get("offset")
         baseline, other = self._order
         doubt = 0.0 if self.ends is None else moments.quantile_error(X, self.ends)
+        skewness = Skewness.of(moments, self.blueprint.link, X)
 
         def predict_block(rows: slice) -> np.ndarray:
             centre, sd = moments.centre_and_sd(X[rows])
@@ -82,16 +83,23 @@ class Predictor:
             is_narrow = sd <= moments.limit
             for position, score in ((other, centre), (baseline, -centre)):
                 out[rows, position, 0] = (cdf(score - sd) + cdf(score + sd)) / 2
+            is_done = is_narrow.copy()
+            if skewness and len(wider := np.flatnonzero(~is_narrow & (sd <= skewness.limit))):
+                nodes, weights = skewness.quadrature(X[rows.start + wider], sd[wider])
+                scores = centre[wider] + np.outer(nodes, sd[wider])
+                out[rows.start + wider, baseline, 0] = (weights * cdf(-scores)).sum(axis=0)
+                out[rows.start + wider, other, 0] = (weights * cdf(scores)).sum(axis=0)
+                is_done[wider] = (weights > 0).all(axis=0)
             if self.ends is not None:
                 ends = centre + np.outer(special.ndtri(self.ends), sd)
                 errors = (cdf(ends + doubt * sd) - cdf(ends - doubt * sd)).max(axis=0) / 2
-                unsure = np.flatnonzero(is_narrow & (errors > TOLERANCE))
+                unsure = np.flatnonzero(is_done & (~is_narrow | (errors > TOLERANCE)))
                 for part in (unsure[block] for block in self.scores.blocks(len(unsure))):
                     exact = moments.exact_ends(X[rows.start + part], self.ends)
                     ends[:, part] = centre[part] + exact.T
                 out[rows, baseline, 1:] = cdf(-ends[::-1]).T
                 out[rows, other, 1:] = cdf(ends).T
-            return rows.start + np.flatnonzero(~is_narrow)
+            return rows.start + np.flatnonzero(~is_done)
 
         blocks = row_blocks(len(table), _NARROW_BLOCK)
         return np.concatenate(map_blocks(predict_block, blocks, threads))
