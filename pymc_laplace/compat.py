@@ -13,6 +13,8 @@ import pytensor
 from pymc.distributions.distribution import _support_point
 from pymc.distributions.transforms import _default_transform
 from pymc.logprob.abstract import _logprob
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.subtensor import unflatten_index_variables
 
 __all__ = ["IfElse", "unflatten_index_variables"]
@@ -34,8 +36,24 @@ def building_graphs() -> Iterator[None]:
 
 
 def default_transform(rv: Any) -> Any:
-    """Return the transform that PyMC gives a random variable unless it is told otherwise."""
-    return _default_transform(getattr(rv.owner.op, "core_op", rv.owner.op), rv)
+    """Return the transform that PyMC gives a random variable unless it is told otherwise.
+
+    For a `pymc.dims` variable it is that of the plain one, which has the same name.
+    """
+    if hasattr(rv.type, "dims"):
+        rv = rewrite_graph(rv.values, include=("lower_xtensor",), clone=True)
+        while not isinstance(rv.owner.op, RNGConsumerOp):
+            rv = rv.owner.inputs[0]
+    return _default_transform(rv.owner.op, rv)
+
+
+def has_own_transform(model: Any, rv: Any) -> bool:
+    """Tell whether the user gave a variable a transform, such as `ordered`."""
+    transform = model.rvs_to_transforms[rv]
+    if transform is None:
+        return False
+    default = default_transform(rv)
+    return default is None or getattr(transform, "name", None) != getattr(default, "name", None)
 
 
 def own_log_density(rv: Any, value: Any) -> Any:

@@ -26,6 +26,7 @@ from pymc_laplace.backend.slots import Kernel, Slot
 from pymc_laplace.backend.tape import Tape
 from pymc_laplace.backend.tracing import evaluate
 from pymc_laplace.backend.unrolling import Unrolled
+from pymc_laplace.graph.draws import named_draws
 from pymc_laplace.graph.model import ModelGraph
 
 RNG = np.random.default_rng(0)
@@ -352,6 +353,16 @@ def test_missing_counts_and_unused_discrete_variables_are_drawn_afterwards():
     assert (draws["y"][:, [0, 2, 3]] == [3, 5, 2]).all()
     assert draws["side"].mean() == pytest.approx(0.2, abs=0.03)
     assert ((draws["next"] > 0) == draws["side"]).all()
+
+
+def test_discrete_variables_with_named_dimensions_are_drawn_afterwards():
+    with pm.Model(coords={"a": range(2), "b": range(2)}) as model:
+        correlation = pmd.LKJCorr("correlation", eta=2, core_dims=("a", "b"))
+        count = pmd.Poisson("count", pmd.LogNormal("rate", dims="a"))
+    graph = ModelGraph(model, RNG)
+    assert graph.leaves == [count]
+    drawn = named_draws(graph, [count, correlation], np.zeros((graph.size, 3000)), RNG)["count"]
+    assert [drawn.mean(), drawn.var()] == pytest.approx([1, 1], rel=0.1)
 
 
 def test_truncated_normals_are_left_out_of_the_fit_unless_they_are_ordered():

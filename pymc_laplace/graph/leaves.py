@@ -6,7 +6,7 @@ import pymc as pm
 from pymc.distributions.continuous import TruncatedNormalRV
 from pytensor.graph.traversal import ancestors
 
-from pymc_laplace.compat import default_transform
+from pymc_laplace.compat import has_own_transform
 from pymc_laplace.errors import LaplaceError
 
 
@@ -23,7 +23,7 @@ def find_leaves(model: pm.Model) -> list[Any]:
     free = set(model.free_RVs)
     parents = {rv: free.intersection(ancestors(rv.owner.inputs)) for rv in model.basic_RVs}
     # A transform of the user's own, such as `ordered`, changes the distribution like a potential.
-    anchors = model.observed_RVs + [rv for rv in free if _has_own_transform(model, rv)]
+    anchors = model.observed_RVs + [rv for rv in free if has_own_transform(model, rv)]
     siblings = [output for rv in anchors for output in rv.owner.outputs]
     used = set(ancestors(siblings + model.potentials))
     if needed := [rv.name for rv in discrete if rv in used]:
@@ -41,8 +41,3 @@ def find_leaves(model: pm.Model) -> list[Any]:
             "variables. Use pm.sample_prior_predictive."
         )
     return [rv for rv in model.free_RVs if rv in leaves]
-
-
-def _has_own_transform(model: pm.Model, rv: Any) -> bool:
-    transform = model.rvs_to_transforms[rv]
-    return transform is not None and type(transform) is not type(default_transform(rv))

@@ -11,6 +11,8 @@ from differential import PYTHON, check_model
 from pymc.distributions import transforms
 from scipy import sparse
 
+from pymc_laplace.compat import has_own_transform
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 COV = np.array([[2.0, 0.5, 0.2], [0.5, 1.0, 0.1], [0.2, 0.1, 1.5]])
@@ -317,6 +319,7 @@ def test_named_dimensions(name):
             y = sample(getattr(pm, name).dist(**values, shape=3))
             options |= {"dims": "a"} if y.dtype.kind == "f" else {"observed": labelled(y, "a")}
         getattr(pmd, name)("y", **options)
+    assert not any(has_own_transform(model, rv) for rv in model.free_RVs)
     # PyMC cannot build its own gradient in a flat variable with named dimensions.
     gradient = "only ours" if name == "Flat" else True
     check_model(model, (0.1, 1.0), name not in DIFFERENTIABLE_ONCE, gradient)
