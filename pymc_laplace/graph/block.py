@@ -26,11 +26,10 @@ class GraphBlock:
     def __init__(self, density: GraphDensity, is_quadratic: bool) -> None:
         self._density, self._is_quadratic = density, is_quadratic
         self.size = size = density.inner or 0
-        # Away from the start's zeros, so that no entry of the pattern vanishes by accident.
-        point = density.graph.start + np.random.default_rng(0).uniform(0.01, 0.02, density.size)
+        point = density.graph.start
         self.low_rank, self._colouring = np.zeros((size, 0)), None
         # For a few coordinates, finding the pattern would take longer than ignoring it.
-        is_small = size <= _DENSE_SIZE
+        is_small = size <= _DENSE_SIZE or not density.has_gradient
         pattern = (
             sparse.csr_array(np.ones((size, size), bool)) if is_small else self._pattern(point)
         )
@@ -59,7 +58,7 @@ class GraphBlock:
         """Return the sparse part's pattern. What a penalty on a sum adds is kept as rank one."""
         density = self._density
         if not density.summed:
-            return density.pattern(point)
+            return density.pattern()
         matrix = density.expand(point).curvature
         move = np.zeros((density.size, 1))
         move[: self.size, 0] = settings.CURVATURE_STEP * unit_scale(matrix.diagonal())
@@ -76,7 +75,7 @@ class GraphBlock:
         else:
             # The sums enter in some other way, as in centring, and the curvature really is dense.
             self._density = GraphDensity(density.graph, self.size, sums_apart=False)
-        return self._density.pattern(point)
+        return self._density.pattern()
 
     def gradient(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the log density and the block's gradient at each point."""

@@ -118,6 +118,11 @@ class GraphDensity(Density):
         self.cost = Cost(call + 50 * settings.NUMPY_CALL, differences * (point + 10 * self.size))
 
     @property
+    def has_gradient(self) -> bool:
+        """Whether the gradient is PyTensor's, rather than differenced."""
+        return self._backward is not None
+
+    @property
     def hessian(self) -> str:
         """How curvatures are found."""
         return "differenced gradient" if vars(self).get("_second", ()) is None else "exact"
@@ -237,15 +242,12 @@ class GraphDensity(Density):
         wrt, slopes = self._inner_slopes
         return dependence(self._examples, self.graph.data, slopes + self.head_graphs, wrt)
 
-    def pattern(self, point: np.ndarray) -> Any:
-        """Return the entries of `expand`'s curvature that can be other than zero, given a point in general position."""
+    def pattern(self) -> Any:
+        """Return the entries of `expand`'s curvature that can ever be other than zero."""
         size, inner = self._dependence.shape[1], self.inner
         pattern, jacobian = self._dependence[:size], self._dependence[size:]
-        try:
-            heads = zip(self.sums.values(), self.heads(point[:, None]), strict=True)
-            results = [total("curvature", own) for total, own in heads]
-        except NoDerivativeError:
-            return sparse.csr_array(self.expand(point).curvature != 0)
+        heads = zip(self.sums.values(), self.heads(self.graph.start[:, None]), strict=True)
+        results = [total("coupling", own) for total, own in heads]
         if results:
             gram = self._gram(results, jacobian.shape[0], dense=False) != 0
             pattern = pattern + jacobian.T @ gram @ jacobian

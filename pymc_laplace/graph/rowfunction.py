@@ -14,7 +14,7 @@ from pymc_laplace.graph.convexity import form_of
 from pymc_laplace.graph.gram import grams
 from pymc_laplace.graph.rows import RowStructure
 
-type Wanted = Literal["density", "force", "gradient", "curvature", "pointwise"]
+type Wanted = Literal["density", "force", "gradient", "curvature", "pointwise", "coupling"]
 
 #: Elements per intermediate array: long enough to hide Python's overhead, short enough for cache.
 BLOCK_ELEMENTS = 200_000
@@ -79,6 +79,7 @@ class RowFunction:
 
     def program(self, wanted: Wanted) -> Program:
         """Return the function of a row that a request needs, tracing it on first use."""
+        wanted = "density" if wanted == "coupling" else wanted
         if wanted not in self._programs:
             value = [self._output if wanted == "pointwise" else self._output.sum()]
             slopes = self._slopes if wanted in ("force", "gradient", "curvature") else []
@@ -120,6 +121,11 @@ class RowFunction:
         (piece, column, piece, column) for the blocks of A'WA on and above the diagonal.
         """
         rows, batch = block[0].shape[0], heads[0].shape[-1]
+        if wanted == "coupling":
+            # A'WA for weights in general position has every entry that it can ever have.
+            weights = np.random.default_rng(0).uniform(1, 2, (rows, 1))
+            shapes = [(*variable.type.shape, rows, 1) for variable in self._predictors]
+            return self._grams([np.broadcast_to(weights, shape) for shape in shapes], block, rows)
         inputs = self._inputs(heads, block)
         outputs = self._run(wanted, inputs, rows, batch)
         if wanted == "pointwise":

@@ -143,7 +143,9 @@ class RowSum:
             # Gram matrices need long blocks to reach BLAS's full speed.
             in_cache = max(1000, _DESIGN_ELEMENTS // max(1, self._dense_columns))
             step = self.function.rows_per_step(wanted, 1 if one_by_one else batch)
-            blocks = self._blocks(in_cache if wanted == "curvature" else min(step, in_cache))
+            blocks = self._blocks(
+                in_cache if wanted in ("curvature", "coupling") else min(step, in_cache)
+            )
 
         def by_point(block: list[Any]) -> dict:
             points = ([head[..., [i]] for head in heads] for i in range(batch))

@@ -22,6 +22,8 @@ MOST_PARETO_K = 0.7
 FEWEST_DRAWS = 1000
 #: Mass under exp(-7), or 0.1%, moves no 5% quantile.
 NEGLIGIBLE = 7.0
+#: A far mode can dominate a variance, so it is kept if it would get half a draw.
+FAINTEST = np.log(2 * DRAWS)
 #: A point this far below the mode matters only on a ridge some 100,000 sd long.
 DEEPEST = 6 * NEGLIGIBLE
 #: Standard errors that set an estimate apart from noise, about 1% of the time by chance.
@@ -65,8 +67,10 @@ TRACE_PROBES = 4
 #: The fewest and most prior draws, climbs and points in a scan. The fewest climbs miss a basin of
 #: half the prior's mass 0.4% of the time, before its mirror image is tried.
 PRIOR_DRAWS, CLIMBS, FEWEST_CLIMBS, SCAN = (100, 4000), 24, 8, (24, 256)
+#: In more dimensions than this, even the most prior draws leave over an sd between neighbours.
+COVERED_SIZE = 4
 #: A marginal in a log scale is a sum of logistic-like steps, which a few points trace.
-SCALE_SCAN = 5
+SCALE_SCAN = 3
 #: Limits on the rounds of search, on climbs that repeat a mode in one, and on the modes.
 SEARCHES, REPEATS, MOST_MODES = 60, 4, 150
 #: Chains cross a valley this deep on one move in ten, so it parts no modes.

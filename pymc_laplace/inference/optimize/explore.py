@@ -42,7 +42,7 @@ class Survey:
     def modes(self) -> list[Mode]:
         """The modes that carry mass, heaviest first."""
         ranked = sorted(self.found, key=lambda mode: -mode.log_evidence)
-        return [m for m in ranked if m.log_evidence > ranked[0].log_evidence - settings.NEGLIGIBLE]
+        return [m for m in ranked if m.log_evidence > ranked[0].log_evidence - settings.FAINTEST]
 
     def distance(self, points: np.ndarray) -> np.ndarray:
         """Return how many sd each point is from the nearest mode that carries mass."""
@@ -97,7 +97,11 @@ def explore(
     # The best draws find narrow basins. The others are unselected, and find broad and far ones.
     best = np.argsort(-values)[: effort.climbs // 2]
     queue = np.r_[best, np.setdiff1d(np.arange(prior.shape[1]), best)]
-    ranges = np.quantile(prior, (np.arange(effort.scan) + 0.5) / effort.scan, axis=1).T
+    # A scan's points follow the prior, then cover evenly its range and its tails.
+    even, beyond = effort.scan // 2, np.geomspace(0.5, 1, max(1, effort.scan // 32))
+    shares = (np.arange(effort.scan - even) + 0.5) / (effort.scan - even)
+    places = np.r_[-beyond, np.linspace(-0.25, 1.25, even + 2)[1:-1], 1 + beyond]
+    ranges = np.hstack([np.quantile(prior, shares, axis=1).T, low + (high - low) * places])
     centre, fruitless = np.median(prior, axis=1), 0
     seen, heights = [prior[:, : len(values)]], [values]
     for search in range(settings.SEARCHES):
@@ -105,7 +109,8 @@ def explore(
         base = modes[search % len(modes)]
         starts = [prior[:, queue[search * effort.climbs :][: effort.climbs]]]
         if effort.climbs:
-            starts.append((2 * centre - base.point)[:, None])  # the image under a change of sign
+            # Its images under a change of sign, about the prior's centre and about zero.
+            starts.append(np.stack([2 * centre - base.point, -base.point], axis=1))
         starts.append(_scan(rough, base, ranges, seen, heights))
         level = valid(rough.log_density(base.point[:, None]))[0] - base.value
         ends, tops = _climb(rough, base, np.hstack(starts), survey, seen, heights)
@@ -133,13 +138,8 @@ def _scan(
     density: Density, mode: Mode, ranges: np.ndarray, seen: list, heights: list
 ) -> np.ndarray:
     """Move each coordinate across its prior's range and beyond, and return the local peaks."""
-    size, count = ranges.shape
-    if not count:
-        return np.empty((size, 0))
-    # Data can put a mode far out in the prior's tail.
-    beyond = np.ptp(ranges, axis=1, keepdims=True) * np.geomspace(0.25, 1, max(1, count // 8))
-    lines = np.hstack([ranges[:, :1] - beyond, ranges, ranges[:, -1:] + beyond])
-    lines = np.sort(np.hstack([lines, mode.point[:, None]]))
+    size = len(ranges)
+    lines = np.sort(np.hstack([ranges, mode.point[:, None]]))
     peaks, tops = [], []
     for axes in np.array_split(np.arange(size), 1 + lines.size * size // settings.IN_MEMORY):
         points = np.tile(mode.point[:, None, None], (1, len(axes), lines.shape[1]))

@@ -49,9 +49,12 @@ def _effort(problem: Problem, outer: Density) -> Effort:
         scan = cost.affords(budget / 4 / outer.size, settings.SCALE_SCAN, settings.SCAN[0])
         return Effort(draws, 0, scan)
     return Effort(
-        cost.affords(2 * budget, *settings.PRIOR_DRAWS),
+        cost.affords(
+            settings.QUICK / 2 if outer.size <= settings.COVERED_SIZE else 2 * budget,
+            *settings.PRIOR_DRAWS,
+        ),
         cost.affords(4 * budget / settings.CLIMB_STEPS, settings.FEWEST_CLIMBS, settings.CLIMBS),
-        cost.affords(budget / outer.size, *settings.SCAN),
+        cost.affords(4 * budget / outer.size, *settings.SCAN),
     )
 
 

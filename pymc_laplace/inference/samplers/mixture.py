@@ -149,7 +149,8 @@ def weigh(
     for component, _ in start:
         pool.offer(component)
     pool.draw(np.array([draws for _, draws in start]))
-    for turn in range(settings.NEWTON_STEPS):
+    heaviest: list[int] = []
+    for turn in range(settings.SEARCHES):
         weights, used = normalised(pool.log_weights), len(pool.log_weights)
         if not np.isfinite(weights).all():
             return Failure("no proposal had any density")
@@ -167,6 +168,10 @@ def weigh(
         # Early rounds are allowed for what adaptation is yet to gain.
         hope = 1 + (settings.ROUNDS if local else 1) * 2.0 ** (2 - turn / (2 if local else 1))
         if used > budget or used * factor > budget * hope * (1 + local * budget / used):
+            break
+        # A weight that components cannot dilute is large for some other reason than its place.
+        heaviest.append(np.argmax(products) if top > settings.OUTLIER_SHARE else -turn - 1)
+        if heaviest.count(heaviest[-1]) > settings.REPEATS:
             break
         request.progress("importance sampling", 1 / max(factor, 1))
 

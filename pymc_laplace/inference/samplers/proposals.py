@@ -33,7 +33,14 @@ def components(
     if not prior.size or size > settings.MIXTURE_SIZE:
         return found
     outliers = located.survey.outliers()
-    while outliers.size and len(found) < len(modes) + settings.REPEATS:
+    if outliers.size:
+        # Where only some coordinates can stray, this is broad in those and narrow in the rest.
+        strays = Component(modes[0].point, modes[0].precision.root).whiten(outliers)
+        strays -= (middle := strays.mean(axis=1, keepdims=True))
+        root = np.linalg.cholesky(np.eye(size) + strays @ strays.T / strays.shape[1])
+        cloud = Component(modes[0].transform.apply(middle)[:, 0], modes[0].precision.root @ root)
+        found.append((cloud, density.cost.affords(settings.INSTANT, count // 40, count)))
+    while outliers.size and len(found) < len(modes) + max(settings.REPEATS, size):
         point = outliers[:, 0]
         nearest = min(modes, key=lambda mode: mode.distance(point[:, None])[0])
         component = Component(point, local_root(density, point, nearest.precision.root))
