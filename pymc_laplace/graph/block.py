@@ -1,5 +1,6 @@
 """The curvature of a model's effects, at a batch of points."""
 
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,30 @@ from scipy import sparse
 
 from pymc_laplace.backend.sparsity import Colouring
 from pymc_laplace.graph.density import GraphDensity
+from pymc_laplace.graph.model import ModelGraph
 from pymc_laplace.inference import settings
 from pymc_laplace.inference.density import Cost
-from pymc_laplace.inference.linalg.dense import unit_scale
+from pymc_laplace.inference.linalg.dense import require_small, unit_scale
 
 # Assembling one exact sparse curvature takes SciPy this many nanoseconds, besides the arithmetic.
 _ASSEMBLY = 3e6
 _DENSE_SIZE = 24
+
+
+def _refuse_crossed(graph: ModelGraph, pattern: Any) -> None:
+    """Refuse two large factors that are crossed, before the long search for an order."""
+    large = [
+        b
+        for b in graph.blocks
+        if b.at.stop <= pattern.shape[0] and b.start.size > settings.MAX_DENSE_SIZE
+    ]
+    for first, second in combinations(large, 2):
+        # Each level of a nested factor meets one level of the other, in each of its columns.
+        if pattern[first.at, second.at].nnz > 2 * first.start.size * second.start[0].size:
+            remedy = f"Merge levels of {second.name}, or use pm.sample."
+            require_small(
+                second.start.size, f"effects in {second.name}, crossed with {first.name}", remedy
+            )
 
 
 class GraphBlock:
@@ -36,6 +54,7 @@ class GraphBlock:
         density = self._density
         pattern = (pattern + pattern.T + sparse.eye_array(size, dtype=bool)).tocsr()
         pattern.sort_indices()
+        _refuse_crossed(density.graph, pattern)
         rows = np.repeat(np.arange(size), np.diff(pattern.indptr))
         self._lower = np.flatnonzero(rows >= pattern.indices)
         self.entries = rows[self._lower], pattern.indices[self._lower]
