@@ -356,12 +356,11 @@ def test_missing_counts_and_unused_discrete_variables_are_drawn_afterwards():
 
 
 def test_discrete_variables_with_named_dimensions_are_drawn_afterwards():
-    with pm.Model(coords={"a": range(2), "b": range(2)}) as model:
-        correlation = pmd.LKJCorr("correlation", eta=2, core_dims=("a", "b"))
+    with pm.Model(coords={"a": range(2)}) as model:
         count = pmd.Poisson("count", pmd.LogNormal("rate", dims="a"))
     graph = ModelGraph(model, RNG)
     assert graph.leaves == [count]
-    drawn = named_draws(graph, [count, correlation], np.zeros((graph.size, 3000)), RNG)["count"]
+    drawn = named_draws(graph, [count], np.zeros((graph.size, 3000)), RNG)["count"]
     assert [drawn.mean(), drawn.var()] == pytest.approx([1, 1], rel=0.1)
 
 

@@ -50,7 +50,7 @@ def _softplus(emit: Callable, a: Any) -> Any:
 
 
 #: For a function of arrays, one that emits its instructions and returns the result's registers.
-TRANSLATIONS: dict[Any, Callable] = {
+TRANSLATIONS: dict[Any, Any] = {
     where: _is(Opcode.WHERE),
     np.negative: _negative,
     np.square: lambda emit, a: emit(Opcode.MULTIPLY, a, a),
