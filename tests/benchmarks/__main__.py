@@ -11,7 +11,10 @@ from tests.benchmarks.suite import Options
 
 SUITES = (
     "extras",
+    "exact",
     "nuts",
+    "gallery",
+    "fields",
     "bambi",
     "calibration",
     "workflow",
@@ -46,15 +49,28 @@ def main():
     parser.add_argument(
         "--only", nargs="+", default=(), metavar="CASE", help="cases of one suite; writes nothing"
     )
+    parser.add_argument(
+        "--peer-seconds", type=float, metavar="S", help="the longest that a peer may sample"
+    )
+    parser.add_argument(
+        "--fit-seconds",
+        type=float,
+        default=Options.fit_seconds,
+        metavar="S",
+        help="when one of our fits is given up",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite {sorted(unknown)}; choose from {', '.join(SUITES)}")
     if arguments.only and len(arguments.suites) != 1:
         parser.error("--only needs exactly one suite")
+    options = Options(
+        arguments.quick, tuple(arguments.only), arguments.peer_seconds, arguments.fit_seconds
+    )
     crashed = []
     for name in arguments.suites or SUITES:
         try:
-            run_suite(name, Options(arguments.quick, tuple(arguments.only)))
+            run_suite(name, options)
         except Exception:
             # A long run should not lose its other suites.
             traceback.print_exc()

@@ -2,7 +2,7 @@
 N(0, 2²) prior and 25 logistic outcomes from them, fits the model, and ranks the truth among the
 draws. If the fits are right, the ranks are uniform. They are tested by χ² in ten bins, for each
 coefficient, for their norm and for the log-likelihood. The p-value is the least of the five, times
-five (Bonferroni).
+five (Bonferroni). The plain normal, which has no target, gets the first 300 simulations.
 """
 
 from functools import partial
@@ -40,7 +40,7 @@ def ranks_of_truth(approximation, seed):
 
 
 def calibrate(approximation, options):
-    count = options.size(1000, 20)
+    count = options.size(1000 if approximation == "auto" else 300, 20)
     seconds, ranks = measure.timed(
         lambda: np.array([ranks_of_truth(approximation, seed) for seed in range(count)])
     )

@@ -1,11 +1,12 @@
 """Hand-written PyMC models on public data."""
 
-from functools import cache, partial
+from functools import cache, partial, wraps
 
 import numpy as np
 import pymc as pm
 from pymc.distributions.transforms import ordered
 
+from tests.benchmarks import simulate
 from tests.benchmarks.tables import labelled, level_codes, load, numbers
 
 
@@ -43,6 +44,7 @@ def varying(source, factor, scale):
 def builds(define):
     """Turn a function that declares variables into one that returns their model."""
 
+    @wraps(define)
     def build(*arguments, **options):
         with pm.Model() as model:
             define(*arguments, **options)
@@ -57,6 +59,13 @@ def binary(source, outcome, probit=False, standardise=True):
     eta = linear(pm.Data("X", X), 2.5)
     chance = {"p": pm.math.invprobit(eta)} if probit else {"logit_p": eta}
     pm.Bernoulli(outcome, **chance, observed=y)
+
+
+@builds
+def spelt_out_logistic():
+    X, y = simulate.dense(1000, 4)
+    eta = pm.Normal("intercept", sigma=2.5) + linear(X, 2.5)
+    pm.Bernoulli("y", pm.Deterministic("p", 1 / (1 + pm.math.exp(-eta))), observed=y)
 
 
 @builds

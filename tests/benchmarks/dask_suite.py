@@ -1,8 +1,8 @@
 """The default fit of a logistic regression to one uncompressed Parquet file, on a `LocalCluster` of
-two single-threaded workers with 1 GB each. The file is four times their combined limit. A pass is
-the bytes that the workers read, over the size of the file; traffic is all that crossed the loopback
-interface meanwhile. The floor is one pass that sums the columns. The operating system may have the
-file cached. It is written to the temporary folder, which needs 8 GB free.
+two single-threaded workers with 1 GB each. The file, of 4 GB, is twice their combined limit. A pass
+is the bytes that the workers read, over the size of the file; traffic is all that crossed the
+loopback interface meanwhile. The floor is one pass that sums the columns. The operating system may
+have the file cached. It is written to the temporary folder, which needs 4 GB free.
 """
 
 import math
@@ -58,7 +58,7 @@ def watch(client, call):
 
 def on_cluster(client, folder, options):
     rows = options.size(50_000, 5000)
-    row_groups = options.size(math.ceil(4 * WORKERS * WORKER_LIMIT / (8 * COLUMNS * rows)), 4)
+    row_groups = options.size(math.ceil(2 * WORKERS * WORKER_LIMIT / (8 * COLUMNS * rows)), 4)
     path = write(folder / "large.parquet", row_groups, rows)
     size, workers = path.stat().st_size, client.run(lambda: psutil.Process().pid)
     # The workers import the package now, or reading its source would count as reading data.
@@ -70,9 +70,11 @@ def on_cluster(client, folder, options):
     name = f"{rows * row_groups:,} × {COLUMNS}, {memory(size)}"
     total = growth(name, building[0] + fitting[0], "one pass", floor)
     yield replace(total, note=describe_fit(idata))
+    passes = (building[1] + fitting[1]) / size
+    yield Row("passes over the file", f"{passes:.2f}", target="at most 4", met=passes <= 4)
     for step, (seconds, volume, traffic) in {"building": building, "fitting": fitting}.items():
         note = f"{volume / size:.1f} passes; traffic {memory(traffic)}"
-        yield Row(f"of which {step}", duration(seconds), note=note)
+        yield Row(step, duration(seconds), note=note)
 
     peak = max(client.run(measure.resident_bytes).values())
     row = within_memory("a worker's peak memory", peak, WORKER_LIMIT)

@@ -5,7 +5,6 @@ caches, after `import pymc` and the import of the fitting package. Later fits bu
 new data; one large fit is made before the large ones are timed.
 """
 
-import tempfile
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -48,7 +47,7 @@ def stages(options):
     """Yield each stage's name, shape, untimed and timed fits, and target."""
     yield "first fit, empty cache", (1000, 10), 0, 1, 10
     yield "again, on new data", (1000, 10), 0, options.size(5, 1), 5
-    yield "warm", options.size((100_000, 50), (2000, 10)), 1, options.size(3, 1), 10
+    yield "warm", options.size((100_000, 50), (2000, 10)), 1, options.size(2, 1), 10
 
 
 def time_stages(load, build, options):
@@ -62,14 +61,8 @@ def time_stages(load, build, options):
     return medians
 
 
-def from_cold(fit, build, options):
-    with tempfile.TemporaryDirectory() as cache:
-        empty = {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
-        return measure.in_fresh_process(time_stages, fit, build, options, environment=empty)
-
-
 def compare(name, build, options):
-    times = from_cold(ours, build, options), from_cold(theirs, build, options)
+    times = [measure.with_empty_caches(time_stages, fit, build, options) for fit in (ours, theirs)]
     for (stage, shape, *_, target), mine, peer in zip(stages(options), *times, strict=True):
         yield race(f"{name}, {shape[0]:,} × {shape[1]}, {stage}", mine, "pymc-extras", peer, target)
 

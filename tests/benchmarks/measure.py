@@ -4,10 +4,13 @@ import logging
 import multiprocessing
 import os
 import re
+import signal
 import statistics
+import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -20,6 +23,26 @@ def timed(call):
         start = time.perf_counter()
         result = call()
         return time.perf_counter() - start, result
+
+
+class Unfinished(BaseException):
+    """Time ran out. Not an Exception, which the code being timed might catch."""
+
+
+@contextmanager
+def deadline(seconds):
+    """Raise Unfinished in the main thread, at its first line of Python after the time is up."""
+
+    def stop(*_):
+        raise Unfinished(f"unfinished after {seconds:.3g} s")
+
+    before = signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def median_time(call, budget):
@@ -60,6 +83,12 @@ def in_fresh_process(function, *arguments, environment=()):
     spawn = multiprocessing.get_context("spawn")
     with mock.patch.dict(os.environ, environment), ProcessPoolExecutor(1, spawn) as pool:
         return pool.submit(_quietly, function, *arguments).result()
+
+
+def with_empty_caches(function, *arguments):
+    with tempfile.TemporaryDirectory() as cache:
+        empty = {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
+        return in_fresh_process(function, *arguments, environment=empty)
 
 
 def _quietly(function, *arguments):

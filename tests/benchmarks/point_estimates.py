@@ -1,5 +1,6 @@
 """Other libraries' maximum-likelihood fits, each run until it agrees with a given mode."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -66,9 +67,14 @@ def fastest(solvers, mode, sd, options):
     tried, best = [], np.inf
     for name, solve in solvers.items():
         for tol in TOLERANCES:
-            seconds, beta = measure.timed(partial(solve, tol))
+            try:
+                # A solver that is well behind the best so far cannot win.
+                with measure.deadline(1.5 * best) if best < np.inf else nullcontext():
+                    seconds, beta = measure.timed(partial(solve, tol))
+            except measure.Unfinished:
+                break
             distance = np.abs((np.ravel(beta) - mode) / sd).max()
-            if distance < SAME_MODE and seconds < min(1.5 * best, 5):
+            if distance < SAME_MODE and seconds < min(1.5 * best, 2):
                 seconds, _ = options.time(partial(solve, tol))
             tried.append(Estimate(name, seconds, distance))
             if tried[-1].agrees:

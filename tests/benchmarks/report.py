@@ -44,15 +44,22 @@ def memory(size):
     return f"{figure(size / 1e6)} MB" if size < 1e9 else f"{figure(size / 1e9)} GB"
 
 
-def speed_up(ratio, target=None):
-    """Return the ratio, target and met fields of a row."""
-    fields = {"ratio": f"{figure(ratio)}× faster" if ratio >= 1 else f"{figure(1 / ratio)}× slower"}
-    return fields | ({"target": f"{target}× faster", "met": ratio >= target} if target else {})
+def speed_up(ratio, target=None, is_bound=False):
+    """Return the ratio, target and met fields of a row. A lower bound cannot show a miss."""
+    faster, slower = ("over ", "under ") if is_bound else ("", "")
+    text = (
+        f"{faster}{figure(ratio)}× faster" if ratio >= 1 else f"{slower}{figure(1 / ratio)}× slower"
+    )
+    if not target:
+        return {"ratio": text}
+    if is_bound and ratio < target:
+        return {"ratio": text, "target": f"{target}× faster (undecided)"}
+    return {"ratio": text, "target": f"{target}× faster", "met": bool(ratio >= target)}
 
 
-def race(case, ours, peer_name, peer, target=None, note=""):
-    peer_cell = f"{peer_name}: {duration(peer)}"
-    return Row(case, duration(ours), peer_cell, **speed_up(peer / ours, target), note=note)
+def race(case, ours, peer_name, peer, target=None, note="", stopped=False):
+    peer_cell = f"{peer_name}: {'over ' if stopped else ''}{duration(peer)}"
+    return Row(case, duration(ours), peer_cell, **speed_up(peer / ours, target, stopped), note=note)
 
 
 def growth(case, ours, base_name, base, most=None, show=duration):

@@ -1,8 +1,10 @@
 """Simulated data sets."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+from scipy import fft, sparse, special
 
 NEIGHBOUR_CORRELATION = 0.7
 
@@ -44,6 +46,32 @@ def grouped(groups, rows):
     rng = np.random.default_rng(2)
     group = rng.integers(groups, size=rows)
     return X, outcomes(rng, X @ coefficients(4) + rng.normal(0, 0.8, (groups, 1))[group]), group
+
+
+@dataclass(frozen=True)
+class AreaMap:
+    first: np.ndarray  # with `second`, each pair of neighbours
+    second: np.ndarray
+    scale: float  # the geometric mean of the ICAR's variances
+    poverty: np.ndarray
+    expected: np.ndarray
+    cases: np.ndarray
+
+
+def area_map(height, width):
+    """Return counts from a BYM2 on a lattice, whose Laplacian has cosines for eigenvectors."""
+    rng, index = np.random.default_rng(4), np.arange(height * width).reshape(height, width)
+    down, across = (fft.idct(np.eye(n), norm="ortho", axis=0) for n in index.shape)
+    roots = np.add.outer(*(2 - 2 * np.cos(np.pi * np.arange(n) / n) for n in index.shape))
+    roots[0, 0] = np.inf
+    scale = np.exp(np.log(down**2 @ (1 / roots) @ across.T**2).mean())
+    smooth = down @ (rng.normal(size=index.shape) / np.sqrt(roots * scale)) @ across.T
+    poverty, local = rng.normal(size=(2, index.size))
+    expected = rng.gamma(3, 4, index.size)
+    risk = np.exp(0.2 * poverty + 0.5 * (np.sqrt(0.7) * smooth.ravel() + np.sqrt(0.3) * local))
+    first = np.r_[index[:-1].ravel(), index[:, :-1].ravel()]
+    second = np.r_[index[1:].ravel(), index[:, 1:].ravel()]
+    return AreaMap(first, second, scale, poverty, expected, rng.poisson(expected * risk))
 
 
 def loans(rows):

@@ -3,7 +3,8 @@ on the same model and against R's point estimates. Our times include building th
 out starting R and reading the data. Agreement with R is the largest gap between its estimate and
 our posterior median, in posterior sd: of the coefficients, cutpoints and group sds or, for mgcv,
 of the rows' probabilities. A mode is not a median and R has no priors, so the target is one sd.
-A group sd that R puts on the boundary, at zero, is left out.
+A group sd that R puts on the boundary, at zero, is left out. nutpie is stopped at ten times our
+time, kept between 4 s and 20 s.
 """
 
 import json
@@ -17,12 +18,12 @@ from pathlib import Path
 import numpy as np
 
 import pymc_laplace as pml
-from tests.benchmarks import measure
 from tests.benchmarks.report import Row, race
-from tests.benchmarks.sampler import agreement, default_fit, time_nuts
+from tests.benchmarks.sampler import Cap, agreement, race_both
 from tests.benchmarks.studies import STUDIES
 
 PACKAGES = ("nutpie",)
+CAP = Cap(multiple=10, least=4, most=20)
 
 
 def fit_in_r(study):
@@ -66,10 +67,8 @@ def gap_from_r(study, fit, theirs):
 def compare(name, options):
     study = STUDIES[name]
     label = f"{name}: `{study.formula}`"
-    measure.timed(lambda: default_fit(study.build()))
-    ours, fit = options.time(lambda: default_fit(study.build()), budget=1)
-    theirs, reference = time_nuts(study.build, options)
-    yield race(label, ours, "nutpie", theirs, 10, agreement(fit, reference))
+    ours, fit, nutpie = race_both(study.build, options, CAP)
+    yield nutpie.row(label, ours, 10, agreement(fit, nutpie.reference))
     if not study.peer:
         return
     package, function = study.peer[:2]

@@ -2,7 +2,7 @@
 fit the builder's model, with its default prior, to the raw columns. scikit-learn's default
 `LogisticRegression` gets standardised ones. The last row is `cross_val_score` of a default
 `LaplaceClassifier`, five times ten folds of 500 rows of Pima, against twice the time of one nutpie
-fit of those rows with a warm compile cache.
+fit of those rows.
 """
 
 from functools import partial
@@ -61,7 +61,7 @@ def cross_validation(options):
         lambda: cross_val_score(
             classifier, X, y, cv=folds, scoring="neg_log_loss", error_score="raise"
         ),
-        budget=10,
+        budget=3,
     )
     theirs, _ = time_nuts(lambda: pml.logistic_model(X, y), options)
     note = f"log loss {-scores.mean():.4f}"
