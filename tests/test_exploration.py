@@ -50,9 +50,10 @@ def test_a_ridge_penalty_finds_the_mode_that_a_column_in_small_units_needs():
         slopes = pm.Normal("slopes", 0, pm.HalfCauchy("scale", 1), shape=8)
         pm.Normal("y", X @ slopes, 1, observed=y)
     grid = np.linspace(-12, 9, 600)
-    density = [
-        stats.multivariate_normal(cov=np.eye(80) + np.exp(2 * g) * X @ X.T).logpdf(y) for g in grid
-    ]
+    loads, axes = np.linalg.eigh(X @ X.T)
+    density = stats.norm.logpdf(
+        y @ axes, 0, np.sqrt(1 + np.outer(np.exp(2 * grid), loads.clip(0)))
+    ).sum(axis=1)
     assert_matches_grid(
         np.log(flat(fit(model), "scale")), grid, density + grid - np.logaddexp(0, 2 * grid)
     )

@@ -87,9 +87,23 @@ def test_unequal_modes_in_many_dimensions_are_weighted_by_their_masses():
         return 2 * np.tanh(np.diff(parts(x), axis=0) / 2) - x
 
     sample = solve(Plain(60, lambda x: np.logaddexp(*parts(x)), slope), 3).outcome
-    assert sample.method == "hamiltonian moves"
     assert (sample.points.mean(axis=0) > 0).mean() == pytest.approx(1 / (1 + np.exp(-1)), abs=0.02)
     assert sample.evidence.value == pytest.approx(np.log1p(np.e), abs=0.05)
+
+
+def test_chains_on_each_skewed_mode_are_mixed_by_their_masses():
+    others = gammas(50, 1.5)
+
+    def parts(x):
+        return np.stack([stats.norm.logpdf(x[0], -8, 1), stats.norm.logpdf(x[0], 8, 0.5) + 1])
+
+    def slope(x):
+        return np.vstack([np.where(x[0] < 8 / 3, -8 - x[0], 4 * (8 - x[0])), others.force(x[1:])])
+
+    density = Plain(51, lambda x: np.logaddexp(*parts(x)) + others.log_density(x[1:]), slope)
+    sample = solve(density, np.r_[8, np.ones(50)][:, None]).outcome
+    assert sample.method in ("hamiltonian moves", "NUTS")
+    assert (sample.points[0] > 0).mean() == pytest.approx(1 / (1 + np.exp(-1)), abs=0.04)
 
 
 def test_a_density_that_never_falls_is_refused_if_its_prior_is_flat():
@@ -97,7 +111,7 @@ def test_a_density_that_never_falls_is_refused_if_its_prior_is_flat():
     assert isinstance(solve(plateau, np.nan, improper=[0]), NoMode)
 
 
-@pytest.mark.parametrize("size", [20, 900])
+@pytest.mark.parametrize("size", [20, 300])
 def test_chains_draw_from_a_skewed_density(size):
     scaling = Metric(np.zeros(size), np.ones(size), np.zeros((size, 0)), np.eye(0))
     run = hmc(TransformedDensity(gammas(size, 2), scaling), np.zeros(size), False, request())

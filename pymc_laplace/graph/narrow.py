@@ -3,7 +3,7 @@
 Under a normal prior the posterior is exactly its Laplace approximation in every other direction.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from pymc_laplace.graph.rowfunction import Wanted, product
 from pymc_laplace.graph.rowsum import RowSum
-from pymc_laplace.inference.density import Cost, Density
+from pymc_laplace.inference.density import Cost, Density, Problem
 from pymc_laplace.inference.optimize.newton import Mode
 from pymc_laplace.inference.transforms.base import Gaussian, TransformedDensity
 
@@ -94,7 +94,16 @@ class Narrowed(Density):
         return self._rows("force", points)[1] + self._slope + self._bend @ points
 
 
-def narrow(density: Any, mode: Mode) -> tuple[Density, np.ndarray]:
-    """Return the density on the directions that its rows see, and their orthonormal basis."""
+def narrow(density: Any, mode: Mode) -> tuple[Problem, Callable]:
+    """Return the problem on the directions that the rows see, and a map that adds the others."""
     narrowed = Narrowed(density, mode.transform)
-    return narrowed, narrowed.basis
+
+    def widen(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        z = rng.standard_normal((density.size, points.shape[1]))
+        z += narrowed.basis @ (points - narrowed.basis.T @ z)
+        return mode.transform.apply(z)
+
+    def normal(count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.standard_normal((narrowed.size, count))
+
+    return Problem(narrowed, np.zeros(narrowed.size), normal, log_concave=True), widen

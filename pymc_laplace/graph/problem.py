@@ -1,24 +1,29 @@
 """Put a model's graph, and what can be proved of it, in the form that the inference takes."""
 
 from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
 from functools import cache, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 from pytensor.graph.traversal import ancestors
 
 from pymc_laplace.backend.program import Program
 from pymc_laplace.backend.tracing import evaluate
 from pymc_laplace.graph.block import GraphBlock
-from pymc_laplace.graph.convexity import form_of
+from pymc_laplace.graph.convexity import Form, form_of
 from pymc_laplace.graph.density import GraphDensity
-from pymc_laplace.graph.model import ModelGraph
+from pymc_laplace.graph.model import Block, ModelGraph
 from pymc_laplace.graph.narrow import narrow, seen_size
 from pymc_laplace.graph.prior import prior_points
-from pymc_laplace.graph.roles import is_improper, is_zero_sum
+from pymc_laplace.graph.roles import is_improper, is_zero_sum, shapes_predictor
 from pymc_laplace.graph.rows import is_lazy
 from pymc_laplace.inference import settings
 from pymc_laplace.inference.density import Problem
 from pymc_laplace.inference.linalg.dense import require_small
+from pymc_laplace.inference.optimize.newton import Mode
 
 
 def _at_start(graph: ModelGraph) -> Callable[[Any], Any]:
@@ -64,20 +69,36 @@ def make_problem(graph: ModelGraph, integrate: bool, insist: bool) -> Problem:
 
     `insist` keeps the block regardless, for a textbook approximation with named effects.
     """
-    inner = _block_size(graph, integrate, insist)
-    density, value = GraphDensity(graph, inner or None), _at_start(graph)
-    inputs = [block.input for block in graph.blocks if block.at.start < (inner or graph.size)]
+    problem = _describe(graph, _block_size(graph, integrate, insist))
+    if problem.block:
+        return problem
+    density, value = problem.density, _at_start(graph)
+    assert isinstance(density, GraphDensity)
+    if not problem.log_concave:
+        is_many = settings.COVERED_SIZE < graph.size and not (
+            graph.hierarchy.effects or problem.angles
+        )
+        linear = _linear_blocks(graph, value) if is_many else []
+        return replace(problem, simplify=partial(_apart, graph, linear)) if linear else problem
+    if density.is_lazy or not 0 < seen_size(list(density.sums.values())) <= graph.size / 2:
+        return problem
+    forms = (form_of(terms, graph.inputs, value) for terms in ([density.rest], density.head_graphs))
+    is_normal = all(form.degree <= most for form, most in zip(forms, (2, 1), strict=True))
+    return replace(problem, simplify=partial(narrow, density)) if is_normal else problem
+
+
+def _form(graph: ModelGraph, blocks: list[Block], value: Callable) -> Form:
     # A zero-sum normal checks its sum, which looks like a wall, but its transform keeps it zero.
-    normals = {
-        b.rv.name: -(b.input**2)
-        for b in graph.blocks
-        if b.name.endswith("_zerosum__") and is_zero_sum(b.rv)
-    }
-    form = form_of([*(graph.priors | normals).values(), *graph.likelihoods.values()], inputs, value)
-    is_wide = not inner and 0 < seen_size(list(density.sums.values())) <= graph.size / 2
-    is_wide = is_wide and form.concave and not density.is_lazy
-    is_wide = is_wide and form_of([density.rest], inputs, value).degree <= 2
-    is_wide = is_wide and form_of(density.head_graphs, inputs, value).degree <= 1
+    zero_sums = (b for b in graph.blocks if b.name.endswith("_zerosum__") and is_zero_sum(b.rv))
+    terms = graph.priors | {b.rv.name: -(b.input**2) for b in zero_sums} | graph.likelihoods
+    return form_of(list(terms.values()), [block.input for block in blocks], value)
+
+
+def _describe(graph: ModelGraph, inner: int) -> Problem:
+    density = GraphDensity(graph, inner or None)
+    form = _form(
+        graph, [b for b in graph.blocks if b.at.start < (inner or graph.size)], _at_start(graph)
+    )
     return Problem(
         density,
         graph.start,
@@ -87,5 +108,32 @@ def make_problem(graph: ModelGraph, integrate: bool, insist: bool) -> Problem:
         only_scales=bool(inner) and graph.hierarchy.only_scales,
         improper=_coordinates(graph, lambda block: is_improper(block.rv)),
         angles=_coordinates(graph, lambda block: block.name.endswith("_circular__")),
-        narrow=partial(narrow, density) if is_wide else None,
     )
+
+
+def _linear_blocks(graph: ModelGraph, value: Callable) -> list[Block]:
+    """Return the coefficients of a curve that is log-concave given a few shape parameters.
+
+    Without them, few enough dimensions are left for draws from the prior to cover.
+    """
+    linear: list[Block] = []
+    for block in sorted(graph.blocks, key=lambda block: (-block.start.size, block.name)):
+        if graph.transforms[block.rv] is None and _form(graph, [*linear, block], value).concave:
+            linear.append(block)
+    others = [block.rv for block in graph.blocks if block not in linear]
+    is_few = graph.extent(others) <= 2 * settings.COVERED_SIZE and linear
+    return (
+        linear if is_few and shapes_predictor(graph.model, others, [b.rv for b in linear]) else []
+    )
+
+
+def _apart(graph: ModelGraph, linear: list[Block], mode: Mode) -> tuple[Problem, Callable]:
+    """Return the problem with those coefficients first, as its block, and the way back."""
+    blocks = linear + [block for block in graph.blocks if block not in linear]
+    order, moved = np.r_[*(block.at for block in blocks)], copy(graph)
+    edges = pairwise(accumulate((block.start.size for block in blocks), initial=0))
+    moved.blocks = [replace(b, at=slice(*ends)) for b, ends in zip(blocks, edges, strict=True)]
+    moved.inputs, moved.start = [block.input for block in blocks], mode.point[order]
+    moved.hierarchy = replace(graph.hierarchy, only_scales=False)
+    problem = _describe(moved, graph.extent(block.rv for block in linear))
+    return problem, lambda points, _: points[np.argsort(order)]

@@ -169,6 +169,13 @@ def find_hierarchy(
     return Hierarchy(effects, coefficients, standardised, only_scales)
 
 
+def shapes_predictor(model: pm.Model, others: Sequence[Any], coefficients: Sequence[Any]) -> bool:
+    """Tell whether any of the other variables enters a predictor that the coefficients are in."""
+    flow = _Flow(model)
+    predictors = [v for rv in coefficients for v in flow.linear_reach(rv)[0] if v not in flow.free]
+    return not flow.parents(predictors).isdisjoint(others)
+
+
 def _is_gaussian(rv: Any) -> bool:
     """Tell whether a variable's log density is quadratic, as a random walk's or a CAR's is."""
     if hasattr(rv.type, "dims") or not getattr(rv.owner.op, "ndim_supp", 0):

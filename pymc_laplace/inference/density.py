@@ -147,8 +147,8 @@ class Problem:
     improper: Sequence[int] = ()
     #: The coordinates in which the density repeats every 2π.
     angles: Sequence[int] = ()
-    #: From a mode to the density on an orthonormal basis, outside which its normal is exact.
-    narrow: Callable[[Any], tuple[Density, np.ndarray]] | None = None
+    #: From a mode to an easier problem with the same mass, and a map from its draws to this one's.
+    simplify: Callable[[Any], tuple["Problem", Callable]] | None = None
 
 
 def valid(values: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from pymc_laplace.inference.density import Density, Problem
 from pymc_laplace.inference.diagnostics.gaussian_error import GaussianError, gaussian_error
 from pymc_laplace.inference.optimize.locate import Located, locate
 from pymc_laplace.inference.optimize.marginal import Marginal
-from pymc_laplace.inference.optimize.newton import NoMode
+from pymc_laplace.inference.optimize.newton import Mode, NoMode
 from pymc_laplace.inference.samplers import normal, proposals
 from pymc_laplace.inference.samplers.hmc import hmc
 from pymc_laplace.inference.samplers.mixture import Lift, weigh
@@ -64,10 +64,7 @@ def infer(build: Callable[[bool], Problem], request: Request) -> Posterior | NoM
         return Posterior(normal.textbook(first.density, error, request), located, error)
 
     enough = replace(request, count=max(request.count, settings.FEWEST_DRAWS))
-    if problem.narrow:
-        outcome = _draw_narrow(problem, located, enough)
-    else:
-        outcome = _draw(problem, located, first, enough)
+    outcome = _draw(problem, located, first, enough)
     if isinstance(outcome, Sample) and enough.count > request.count:
         outcome = outcome.take(np.arange(request.count) * enough.count // request.count)
         outcome = outcome._replace(ess=min(outcome.ess, request.count))
@@ -101,6 +98,8 @@ def _stages(
 ) -> Iterator[Outcome]:
     """Try each stage that the evidence so far leaves open, cheapest first."""
     survey, outer, count = located.survey, located.outer, request.count
+    if problem.simplify:
+        yield _draw_simplified(problem.simplify, survey.modes[0], request)
     if not survey.complete:
         return
     modes, plain = survey.modes, first.error
@@ -151,14 +150,13 @@ def _stages(
         shift = np.nan_to_num(plain.shift[: outer.block.size]).clip(-0.5, 0.5)
         cheap = proposals.Interpolated(located.joint, first.transport, shift, request.rng)
         # The interpolated block is far the cheaper, but must hold wherever there is mass.
-        if len(modes) == 1 and cheap.holds(outer, survey):
+        if holds := len(modes) == 1 and cheap.holds(outer, survey):
             yield weigh_on(
                 cheap, cheap.lift, np.clip(patience / cheap.cost.of(count), least, 4 * least)
             )
         exact = partial(weigh_on, outer, partial(proposals.exact_lift, outer, request.rng), budget)
-        if outer.cost.of(count) < max(2 * settings.QUICK, chains_cost) or not (
-            is_simple or problem.only_scales
-        ):
+        is_quick = outer.cost.of(count) < max(2 * settings.QUICK, chains_cost) and not holds
+        if is_quick or not (is_simple or problem.only_scales):
             yield exact()
             exact = None
 
@@ -166,7 +164,7 @@ def _stages(
     budget = hardest = settings.HARD_GRADIENTS * max(
         1, min(4, settings.NUTS_CALL / first.density.cost.point)
     )
-    if exact:
+    if exact and not holds:
         budget = min(budget, 2 * outer.cost.point / first.density.cost.point)
     if budget > settings.EASY_GRADIENTS:
         yield _draw_by_mode(located, first, budget, not problem.block and not is_costly, request)
@@ -214,16 +212,14 @@ def _race(runs: list[Iterator[tuple[float, Sample | None]]], budget: float) -> O
     return Failure("the chains mix too slowly", best)
 
 
-def _draw_narrow(problem: Problem, located: Located, request: Request) -> Outcome:
-    """Correct only the directions that a few rows can see; in the others the normal is exact."""
-    assert problem.narrow is not None
-    mode = located.survey.modes[0]
-    density, basis = problem.narrow(mode)
-    narrow = Problem(density, np.zeros(density.size), problem.prior, log_concave=True)
-    posterior = infer(lambda _: narrow, replace(request, first=0))
-    assert isinstance(posterior, Posterior)
-    if isinstance(sample := posterior.outcome, Failure):
-        return Failure(sample.reason)
-    z = request.rng.standard_normal((len(basis), request.count))
-    z += basis @ (sample.points - basis.T @ z)
-    return sample._replace(points=mode.transform.apply(z)[request.first :])
+def _draw_simplified(simplify: Callable, mode: Mode, request: Request) -> Outcome:
+    """Take a simpler form of the problem through the stages."""
+    (problem, restore), whole = simplify(mode), replace(request, first=0)
+    if isinstance(located := locate(problem, whole), Located):
+        for outcome in _stages(problem, located, _whiten(located, 0, whole), whole):
+            if isinstance(outcome, Sample):
+                stats = {key: value for key, value in outcome.stats.items() if key != "lp"}
+                return outcome._replace(
+                    points=restore(outcome.points, request.rng)[request.first :], stats=stats
+                )
+    return Failure("the simpler form is no easier")

@@ -6,6 +6,7 @@ to the weighted moments. Every draw is weighted against the whole mixture (Owen 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from scipy.special import gammaln
@@ -95,6 +96,10 @@ class _Pool:
         self.ratios = np.vstack([self.ratios, self._ratios([component], self.points, self._own)])
 
     def draw(self, counts: np.ndarray) -> None:
+        # A component that was offered and never used would only slow the later rounds.
+        used = self.counts + counts > 0
+        self.components = list(compress(self.components, used))
+        self.counts, self.ratios, counts = self.counts[used], self.ratios[used], counts[used]
         chosen = [
             (c, int(count)) for c, count in zip(self.components, counts, strict=True) if count
         ]
@@ -113,9 +118,11 @@ class _Pool:
     def allocate(self, squares: np.ndarray, count: int, parts: int) -> np.ndarray:
         """Give each part of the new draws to the component that lowers a variance most."""
         counts, mixture = np.zeros(len(self.counts), int), self.counts @ self.ratios
-        matters = squares > squares.mean() * settings.LIMIT**2
-        ratios, mixture = self.ratios[:, matters], mixture[matters]
-        terms = squares[matters] * mixture
+        # Points taken in proportion to their part in the variance stand in for all.
+        marks = (np.arange(settings.FEWEST_DRAWS) + 0.5) / settings.FEWEST_DRAWS * squares.sum()
+        taken = np.searchsorted(np.cumsum(squares), marks)
+        ratios, mixture = self.ratios[:, taken], mixture[taken]
+        terms = mixture
         for _ in range(parts):
             best = np.argmin(1 / (mixture + count // parts * ratios) @ terms)
             counts[best] += count // parts

@@ -1,6 +1,7 @@
 """The last stage: nutpie's NUTS, started and preconditioned from what the fit has learnt."""
 
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from pymc_laplace.inference import settings
 from pymc_laplace.inference.density import Density
 from pymc_laplace.inference.diagnostics.accuracy import chain_diagnostics, shortfall
 from pymc_laplace.inference.samplers.sample import Failure, Request, Sample, chain_sample
+from pymc_laplace.inference.transforms.base import squared_norm
 from pymc_laplace.parallel import workers
 
 _CHAINS = 4
@@ -23,11 +25,17 @@ def _run(density: Density, seen: np.ndarray, request: Request, **options: Any) -
 
     size, centre, sd = density.size, seen.mean(axis=1), seen.std(axis=1)
     sd, root = np.where(sd > 0, sd, 1), None
+    scores, chosen = (seen - centre[:, None]) / sd[:, None], [0]
     if size * size / settings.BLAS_SPEED < density.cost.point and size < seen.shape[1] / 10:
-        scores = (seen - centre[:, None]) / sd[:, None]
         ridge = np.sqrt(settings.ROUNDING) * np.eye(size)
         root = sd[:, None] * np.linalg.cholesky(scores @ scores.T / seen.shape[1] + ridge)
-    starts = request.rng.permutation(seen.T - centre)[: 4 * _CHAINS]
+    # Starts that are far apart let R-hat see any modes that the chains cannot cross between.
+    for _ in range(_CHAINS - 1):
+        gaps = [squared_norm(scores - scores[:, [at]]) for at in chosen]
+        chosen.append(int(np.min(gaps, axis=0).argmax()))
+    starts = seen.T[chosen] - centre
+    # nutpie scales by the first gradient, and refuses one with a zero, as at a mode.
+    starts += settings.CURVATURE_STEP * sd * request.rng.standard_normal(starts.shape)
     starts = starts / sd if root is None else np.linalg.solve(root, starts.T).T
 
     def forward(z: np.ndarray) -> np.ndarray:
@@ -54,7 +62,7 @@ def _run(density: Density, seen: np.ndarray, request: Request, **options: Any) -
         [np.dtype("float64")],
         [(size - request.first,)],
         ["x"],
-        make_initial_point_fn=lambda seed: starts[seed % len(starts)].copy(),
+        make_initial_point_fn=lambda _, queue=cycle(starts): next(queue).copy(),
     )
     trace = nutpie.sample(
         model,

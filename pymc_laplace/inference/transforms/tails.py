@@ -64,6 +64,8 @@ def fit_tail_transform(density: TransformedDensity) -> SinhTails | None:
     """Find the directions in which a whitened density falls more slowly than an exponential."""
     # Each of the model's coordinates moves alone, and with the others following it.
     root = density.transform.tangents(np.eye(density.size))
+    if not np.abs(root).max(axis=1).min() > 0 or not np.isfinite(root).all():
+        return None
     lines = np.hstack([np.linalg.pinv(root / np.abs(root).max(axis=1, keepdims=True)), root.T])
     lines /= np.linalg.norm(lines, axis=0)
     rays = settings.TAIL_DISTANCE * np.hstack([-lines, lines])
