@@ -100,9 +100,11 @@ def test_softmax_with_two_classes_is_logistic():
 def test_the_mode_is_the_ridge_solution(precision):
     X, y = logistic_data(120, 5, seed=2)
     result = fit(pml.logistic_model(X, y, intercept=False, prior_precision=precision), "normal")
-    ridge = LogisticRegression(
-        alpha=precision, fit_intercept=False, solver="newton-cholesky", tol=1e-12
+    # scikit-learn has changed how the penalty is given.
+    penalty = (
+        {"alpha": precision} if hasattr(LogisticRegression(), "alpha") else {"C": 1 / precision}
     )
+    ridge = LogisticRegression(**penalty, fit_intercept=False, solver="newton-cholesky", tol=1e-12)
     np.testing.assert_allclose(mode(result), ridge.fit(X, y).coef_[0], atol=1e-7)
 
 

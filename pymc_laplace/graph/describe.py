@@ -9,10 +9,11 @@ from pymc.distributions.transforms import Ordered
 from pytensor.graph.traversal import ancestors
 from scipy import sparse, special
 
+from pymc_laplace.compat import default_transform, has_own_transform
 from pymc_laplace.errors import LaplaceError
 from pymc_laplace.graph.model import Block, ModelGraph
 from pymc_laplace.graph.rewrites import op_of
-from pymc_laplace.graph.roles import default_transform, find_hierarchy, is_improper
+from pymc_laplace.graph.roles import find_hierarchy, is_improper
 from pymc_laplace.graph.rows import is_lazy
 from pymc_laplace.inference.optimize.newton import NoMode
 from pymc_laplace.inference.samplers.sample import Failure
@@ -56,9 +57,10 @@ def log_prior_mass(graph: ModelGraph) -> float:
         return np.nan
     for block in graph.blocks:
         rv, own = block.rv, model.rvs_to_transforms[block.rv]
-        parts = getattr(own, "transform_list", [own]) if own and graph.transforms[rv] else []
-        default = default_transform(rv)
-        for part in (part for part in parts if type(part) is not type(default)):
+        if not (graph.transforms[rv] and has_own_transform(model, rv)):
+            continue
+        default = getattr(default_transform(rv), "name", "")
+        for part in (p for p in getattr(own, "transform_list", [own]) if p.name != default):
             # Ordering k exchangeable elements keeps one of their k! arrangements.
             if not (isinstance(part, Ordered) and not part.positive and _is_exchangeable(rv)):
                 return np.nan

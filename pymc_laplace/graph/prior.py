@@ -13,6 +13,9 @@ from pymc_laplace.graph import roles
 from pymc_laplace.graph.model import Block, ModelGraph
 from pymc_laplace.graph.start import seeded
 
+# PyMC draws correlation matrices one at a time, each in the time of a thousand other draws.
+_SLOW_DRAWS = 128
+
 
 def prior_points(graph: ModelGraph, count: int, rng: np.random.Generator) -> np.ndarray:
     """Draw the free variables from their priors, parents first.
@@ -20,12 +23,14 @@ def prior_points(graph: ModelGraph, count: int, rng: np.random.Generator) -> np.
     Returns
     -------
     numpy.ndarray
-        One point per column. A variable that cannot be drawn, such as a `pm.Flat`, has rows of
-        NaN, as do single draws that fail or fall outside a transform's range. Their descendants
-        are drawn given the starting value.
+        One point per column; fewer than `count` if they are slow to draw. A variable that cannot
+        be drawn, such as a `pm.Flat`, has rows of NaN, as do single draws that fail or fall outside
+        a transform's range. Their descendants are drawn given the starting value.
     """
     by_variable = {block.rv: block for block in graph.blocks}
     blocks = [by_variable[rv] for rv in graph.model.free_RVs if rv in by_variable]
+    if any("LKJ" in type(roles.family(block.rv)).__name__ for block in blocks):
+        count = min(count, _SLOW_DRAWS)
     draws = graph.express([_draw(graph, block) for block in blocks])
     tracer = Tracer({None: np.zeros(count)}, graph.data | seeded(draws, rng), batch_ndim=1)
     starts = {b: np.broadcast_to(b.start[..., None], (*b.start.shape, count)) for b in blocks}

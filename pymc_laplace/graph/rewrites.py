@@ -83,7 +83,8 @@ def _typed_like(new: Any, old: Any) -> Any:
 def stabilise(terms: Sequence[Any], parameters: Sequence[Any]) -> list[Any]:
     """Rewrite frozen log-density terms to be stable, and cheap to evaluate row by row.
 
-    The sum of each term stays the same, inside and outside the support.
+    The sum of each term stays the same, inside and outside the support, but for one case: it is NaN
+    where a log-gamma function's argument is so large that only rounding error would be left.
     """
     terms = list(terms)
     if intricate := [i for i, term in enumerate(terms) if not _is_plain(term, parameters)]:
@@ -101,6 +102,8 @@ def stabilise(terms: Sequence[Any], parameters: Sequence[Any]) -> list[Any]:
             new = checks.guard(inputs[0], inputs[1:], by_row=old in outer)
         elif isinstance(op_of(old), ps.Switch) and node.inputs[0] not in varying:
             new = _share_branches(*inputs) if old in varying else None
+        elif isinstance(op_of(old), ps.GammaLn) and old in varying:
+            new = pt.gammaln(pt.switch(inputs[0] < _LARGEST_GAMMA, inputs[0], np.nan))
         if new is not None and new.type.shape == old.type.shape:
             replaced[old] = _typed_like(new, old)
         elif inputs != node.inputs:
@@ -109,6 +112,9 @@ def stabilise(terms: Sequence[Any], parameters: Sequence[Any]) -> list[Any]:
     return [replaced.get(term, term) for term in terms]
 
 
+# Here one rounding error of a log-gamma function is 0.004. Further out, differences of two are
+# noise that can be far above the posterior's true mode.
+_LARGEST_GAMMA = 1e12
 _BOUNDED = (ps.Exp, ps.Sigmoid, ps.Erf, ps.Erfc, special.Softmax)
 _PLAIN = (
     *(*MOVES, *SPARSE_PRODUCTS, All, CheckAndRaise, Dot, Join, MakeVector, ScalarFromTensor, Sum),

@@ -10,11 +10,11 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.multivariate import ZeroSumNormalRV
-from pymc.distributions.transforms import _default_transform
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random import basic as random
 
 from pymc_laplace.backend.tracing import evaluate
+from pymc_laplace.compat import has_own_transform
 from pymc_laplace.graph.convexity import LINEAR, PRODUCTS, form_of, op_name
 from pymc_laplace.graph.start import as_tensors
 
@@ -29,7 +29,7 @@ _LOCATION_SCALE: dict[type, tuple[int | None, int]] = {
 _LINEAR = LINEAR | PRODUCTS | {"Sub", "Neg"}
 # What scales go through on their way to a covariance. Nothing here oscillates or jumps.
 _SMOOTH = _LINEAR | {"Pow", "Sqr", "Sqrt", "Reciprocal", "Abs", "Sign", "Exp", "Log", "Ive", "Prod"}
-_SMOOTH |= {"Clip", "Maximum", "Cholesky", "AllocDiag", "Switch", "GT", "GE"}
+_SMOOTH |= {"Clip", "Maximum", "Cholesky", "AllocDiag", "Switch", "GT", "GE", "SpecifyAssumptions"}
 # Effects of known scale have a joint mode, so only their number is a reason to integrate them.
 _MANY_EFFECTS = 1000
 
@@ -64,16 +64,9 @@ def is_improper(rv: Any) -> bool:
     return not {"FlatRV", "HalfFlatRV", "ICARRV"}.isdisjoint(kinds)
 
 
-def default_transform(rv: Any) -> Any:
-    """Return the transform that PyMC gives a variable unless told otherwise."""
-    return _default_transform(family(rv), rv)
-
-
 def _can_standardise(model: pm.Model, rv: Any) -> bool:
     # A transform of the user's own, such as `ordered`, changes the distribution.
-    transform, default = model.rvs_to_transforms[rv], default_transform(rv)
-    own = getattr(transform, "name", None) != getattr(default, "name", None)
-    return _positions(rv) is not None and not own
+    return _positions(rv) is not None and not has_own_transform(model, rv)
 
 
 class _Flow:
@@ -158,7 +151,7 @@ def find_hierarchy(
             scales |= flow.scale_parents(rv) if _positions(rv) else set()
             # Positive slopes with a scale of their own, such as items', are effects too.
             slopes = {v for v in reach[rv][1] - signed if _positions(v) and flow.scale_parents(v)}
-            scales |= set() if rv in scales else reach[rv][1] - slopes
+            scales |= reach[rv][1] - slopes if rv in signed and rv not in scales else set()
     effects = [rv for rv in found if rv not in scales]
     predictors = set().union(*(reach[rv][0] for rv in effects))
     others = signed - scales - set(effects)
@@ -172,8 +165,10 @@ def find_hierarchy(
 def shapes_predictor(model: pm.Model, others: Sequence[Any], coefficients: Sequence[Any]) -> bool:
     """Tell whether any of the other variables enters a predictor that the coefficients are in."""
     flow = _Flow(model)
-    predictors = [v for rv in coefficients for v in flow.linear_reach(rv)[0] if v not in flow.free]
-    return not flow.parents(predictors).isdisjoint(others)
+    reach = set().union(*(flow.linear_reach(rv)[0] for rv in coefficients))
+    joins = (v for v in reach if op_name(v) in PRODUCTS | {"Add", "Sub"})
+    joined = [other for v in joins for other in v.owner.inputs if other not in reach]
+    return not flow.parents(joined).isdisjoint(others)
 
 
 def _is_gaussian(rv: Any) -> bool:

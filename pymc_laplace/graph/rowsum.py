@@ -12,7 +12,7 @@ from scipy import linalg, sparse
 from pymc_laplace.backend.slots import CALL_COST
 from pymc_laplace.graph.rowfunction import RowFunction, Wanted
 from pymc_laplace.graph.rows import is_lazy
-from pymc_laplace.inference.settings import SLOW_CALL
+from pymc_laplace.inference.settings import SLOW_CALL, WORTH_THREADS
 from pymc_laplace.parallel import map_shares, workers
 
 # A block of a dense design is read twice, for the predictor and the gradient: keep it in cache.
@@ -156,7 +156,7 @@ class RowSum:
             with np.errstate(all="ignore"):  # a Dask worker has its own state
                 return _add(map(by_point if one_by_one else at_once, share))
 
-        worth_threads = threads and self.cost * batch > 1e6
+        worth_threads = threads and self.cost * batch > WORTH_THREADS * self.overhead
         return _add(map_shares(total, blocks)) if worth_threads else total(blocks)
 
     @cached_property

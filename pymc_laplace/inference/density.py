@@ -136,7 +136,7 @@ class Problem:
 
     density: Density
     start: np.ndarray
-    #: Draws so many points from the prior, with NaN for the coordinates that it cannot draw.
+    #: Draws up to so many points from the prior, with NaN in coordinates that it cannot draw.
     prior: Callable[[int, np.random.Generator], np.ndarray]
     #: Whether it is proved log-concave with no walls; with a block, given the other coordinates.
     log_concave: bool = False

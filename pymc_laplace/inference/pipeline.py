@@ -12,14 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_laplace.inference import settings
-from pymc_laplace.inference.density import Density, Problem
+from pymc_laplace.inference.density import Problem
 from pymc_laplace.inference.diagnostics.gaussian_error import GaussianError, gaussian_error
 from pymc_laplace.inference.optimize.locate import Located, locate
 from pymc_laplace.inference.optimize.marginal import Marginal
 from pymc_laplace.inference.optimize.newton import Mode, NoMode
 from pymc_laplace.inference.samplers import normal, proposals
 from pymc_laplace.inference.samplers.hmc import hmc
-from pymc_laplace.inference.samplers.mixture import Lift, weigh
 from pymc_laplace.inference.samplers.modes import mix, mode_component
 from pymc_laplace.inference.samplers.nuts import nuts
 from pymc_laplace.inference.samplers.sample import Failure, Request, Sample
@@ -101,77 +100,73 @@ def _stages(
     if problem.simplify:
         yield _draw_simplified(problem.simplify, survey.modes[0], request)
     if not survey.complete:
-        return
-    modes, plain = survey.modes, first.error
-    is_simple = len(modes) == 1 and not survey.outliers().size
+        return  # with modes still unfound, only chains that cross between them can be right
+    is_simple = len(survey.modes) == 1 and not survey.outliers().size
     is_proved = problem.log_concave and (problem.only_scales or not problem.block)
     chains_cost = first.density.cost.of(count * settings.EASY_GRADIENTS)
-    is_costly = first.density.cost.of(count, settings.ROUNDS) > settings.QUICK
-    is_costly |= is_proved and chains_cost > 2 * settings.QUICK
-    is_small = outer.size <= settings.MIXTURE_SIZE
+    is_costly = chains_cost > settings.QUICK * (2 if is_proved else settings.EASY_GRADIENTS)
+    plain = first.error
 
-    # 1. The normal as it is. Weights check more than its few gradients do, so if they are as
-    # quick, only a proof lets it go first.
-    if is_simple and (is_proved or is_costly or not is_small):
-        yield normal.accept(first.density, first.error, request, move=False)
+    # 1. The normal, as it is or moved. Weights check more than its few gradients do, so where
+    # they are as quick, only a proof lets it go first.
+    if is_simple and (is_proved or is_costly or outer.size > settings.MIXTURE_SIZE):
+        yield normal.accept(first.density, plain, request, move=False)
     if is_simple and is_proved and not is_costly and chains_cost > settings.QUICK:
-        yield normal.accept(first.density, first.error, request, move=True)
+        yield normal.accept(first.density, plain, request, move=True)
+
     # 2. The normal, skewed to fit, where that saves a noticeable time.
-    if is_simple and is_costly and first.error.is_smooth:
+    if is_simple and is_costly and plain.is_smooth:
         request.progress("skewing the approximation", 0)
-        density, error = normal.skewed(first.density, first.error, request.rng)
+        density, error = normal.skewed(first.density, plain, request.rng)
         if error.log_weights.var() < settings.NEGLIGIBLE * max(1, density.size / 5000):
             first = replace(first, density=density, error=error)
             yield normal.accept(density, error, request, move=True)
 
-    # 3. Weights. On a log-concave density, chains are as safe and take few gradients a draw.
-    # Otherwise a mixture reaches tails and modes that chains may miss, and gets longer.
-    patience = (
-        chains_cost / 2 if is_proved and is_simple else max(4 * settings.QUICK, 4 * chains_cost)
-    )
-    local = is_small and not (is_proved and outer.size > settings.CORNER_SIZE)
-
-    def weigh_on(density: Density, lift: Lift, budget: float) -> Outcome:
-        start = proposals.components(located, density, plain, count)
-
-        def bounded(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            values, whole = lift(points)
-            return values + survey.bounds(points)[0], whole
-
-        return weigh(density, bounded, start, count * budget, local, request)
-
-    least, most = settings.EASY_GRADIENTS / 2, settings.HARD_GRADIENTS / (10 if local else 100)
-    budget, exact = np.clip(patience / outer.cost.of(count), least, most), None
+    # 3. Weights. In few dimensions a mixture reaches tails and modes that chains may miss, so it
+    # gets many proposals. In more, needing many is itself a sign of mass that it has not seen.
+    is_few = outer.size <= 2 * settings.COVERED_SIZE
+    budget = settings.PROPOSALS[is_few + (outer.size <= settings.COVERED_SIZE)]
+    weigh = partial(proposals.weigh_from, located, plain, request, is_few)
+    exact, holds = None, False
     if not isinstance(outer, Marginal):
-        if local or first.error.log_weights.var() < settings.MOST_WEIGHT_VARIANCE:
-            yield weigh_on(outer, lambda x: (outer.log_density(x), x), budget)
-    elif is_small and proposals.block_is_normal(outer, modes[0].point, request.rng):
-        assert first.transport is not None
-        shift = np.nan_to_num(plain.shift[: outer.block.size]).clip(-0.5, 0.5)
-        cheap = proposals.Interpolated(located.joint, first.transport, shift, request.rng)
-        # The interpolated block is far the cheaper, but must hold wherever there is mass.
-        if holds := len(modes) == 1 and cheap.holds(outer, survey):
-            yield weigh_on(
-                cheap, cheap.lift, np.clip(patience / cheap.cost.of(count), least, 4 * least)
+        if (
+            is_few
+            or len(survey.modes) > 1
+            or plain.log_weights.var() < settings.MOST_WEIGHT_VARIANCE
+        ):
+            yield weigh(
+                outer,
+                lambda x: (outer.log_density(x), x),
+                settings.PROPOSALS[0] if is_proved else budget,
             )
-        exact = partial(weigh_on, outer, partial(proposals.exact_lift, outer, request.rng), budget)
-        is_quick = outer.cost.of(count) < max(2 * settings.QUICK, chains_cost) and not holds
+    elif (
+        variance := proposals.block_variance(located, request.rng)
+    ) < settings.MOST_WEIGHT_VARIANCE:
+        # The interpolated block is far the cheaper, but must hold wherever there is mass.
+        cheap = proposals.Interpolated(located, first.transport, plain, request.rng)
+        if holds := cheap.holds():
+            yield weigh(
+                cheap, cheap.lift, settings.PROPOSALS[variance < settings.LIMIT or not is_proved]
+            )
+        exact = partial(weigh, outer, partial(proposals.exact_lift, outer, request.rng), budget)
+        is_quick = (
+            outer.cost.of(count) < max(2 * settings.QUICK, chains_cost)
+            and variance < settings.LIMIT
+        )
         if is_quick or not (is_simple or problem.only_scales):
             yield exact()
             exact = None
 
     # 4. Many chains on each mode, until exact weights or NUTS would be the quicker.
-    budget = hardest = settings.HARD_GRADIENTS * max(
-        1, min(4, settings.NUTS_CALL / first.density.cost.point)
-    )
-    if exact and not holds:
-        budget = min(budget, 2 * outer.cost.point / first.density.cost.point)
-    if budget > settings.EASY_GRADIENTS:
-        yield _draw_by_mode(located, first, budget, not problem.block and not is_costly, request)
+    gradient = first.density.cost.point
+    budget = hardest = settings.HARD_GRADIENTS * np.clip(settings.NUTS_CALL / gradient, 1, 4)
+    if exact and not holds and variance < settings.LIMIT:
+        budget = min(budget, 2 * outer.cost.point / gradient)
+    yield _draw_by_mode(located, first, budget, not problem.block and not is_costly, request)
     if exact:
         yield exact()
-        if budget < hardest:
-            yield _draw_by_mode(located, first, hardest, False, request)
+    if budget < hardest:
+        yield _draw_by_mode(located, first, hardest, False, request)
 
 
 def _draw_by_mode(

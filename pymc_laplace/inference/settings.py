@@ -66,7 +66,7 @@ TRACE_PROBES = 4
 
 #: The fewest and most prior draws, climbs and points in a scan. The fewest climbs miss a basin of
 #: half the prior's mass 0.4% of the time, before its mirror image is tried.
-PRIOR_DRAWS, CLIMBS, FEWEST_CLIMBS, SCAN = (100, 4000), 24, 8, (24, 256)
+PRIOR_DRAWS, CLIMBS, FEWEST_CLIMBS, SCAN = (128, 4000), 24, 8, (24, 256)
 #: In more dimensions than this, even the most prior draws leave over an sd between neighbours.
 COVERED_SIZE = 4
 #: A marginal in a log scale is a sum of logistic-like steps, which a few points trace.
@@ -106,6 +106,8 @@ ROUNDS = 6
 MOST_WEIGHT_VARIANCE = 1.6
 #: Degrees of freedom and draws of a new component (Raftery and Bao, 2010).
 COMPONENT_NU, COMPONENT_DRAWS = 5.0, 500
+#: The most proposals a draw: in many dimensions, in few, and in those that the prior covers.
+PROPOSALS = 5, 15, 50
 #: A weight with this share of an estimate's variance marks a region that the mixture lacks.
 OUTLIER_SHARE = 0.03
 #: The acceptance that chains aim for, and the energy error that is a divergence, as in Stan.
@@ -123,7 +125,8 @@ WINDOWS, FIRST_WINDOW = 8, 3
 #: Gradients a draw: what chains need on a nearly normal density, and what NUTS does on a hard one.
 EASY_GRADIENTS, HARD_GRADIENTS = 8, 500
 
-# Costs, in nanoseconds of one core. They order the stages, and never change the standard.
+# Costs, in passes over one number, which take a nanosecond or less.
+# They order the stages, and never change the standard.
 
 NUMPY_CALL, LAPACK_CALL, NUTS_CALL = 1e3, 2e4, 2e4
 #: Multiply-adds a nanosecond in a matrix product.
@@ -131,9 +134,9 @@ BLAS_SPEED = 10.0
 #: What nobody notices, what is quick beside compiling a model, and a pass over data on disk.
 INSTANT, QUICK, SLOW_CALL = 2e7, 5e8, 5e7
 #: A batch is shared between threads once its arithmetic is this many times the calls' overhead.
-WORTH_THREADS = 4
+WORTH_THREADS = 40
 #: Numbers in an array that stays in cache, and in one that is still safe to hold.
-IN_CACHE, IN_MEMORY = 60_000, 8_000_000
+IN_CACHE, IN_MEMORY = 100_000, 8_000_000
 #: Shorter batches leave vector instructions idle.
 SHORTEST_BATCH = 16
 #: Sizes past which the work that grows with their square outweighs its gain: corners in a design,

@@ -13,14 +13,18 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.continuous import FlatRV, TruncatedNormalRV
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import rv_size_is_none
-from pymc.distributions.transforms import Interval, _default_transform
-from pymc.logprob.abstract import _logprob
+from pymc.distributions.transforms import Interval
 from pymc.pytensorf import normalize_rng_param
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
+from pymc_laplace.compat import (
+    register_default_transform,
+    register_log_density,
+    register_support_point,
+)
 from pymc_laplace.models.curves import Normal
 from pymc_laplace.models.links import Link
 from pymc_laplace.truncated import truncated_normal
@@ -72,12 +76,12 @@ def _op(kind: type[BuiltRV], options: tuple, types: tuple) -> BuiltRV:
     return op
 
 
-@_logprob.register(BuiltRV)
+@register_log_density(BuiltRV)
 def _built_logp(op: BuiltRV, values: Any, rng: Any, size: Any, *parameters: Any, **_: Any) -> Any:
     return op.logp(values[0], *parameters)
 
 
-@_support_point.register(BuiltRV)
+@register_support_point(BuiltRV)
 def _built_start(op: BuiltRV, rv: Any, rng: Any, size: Any, *parameters: Any) -> Any:
     return op.start(rv, *parameters)
 
@@ -198,7 +202,7 @@ class SortedFlatRV(FlatRV):
     """A flat vector that starts in order; a model with an `initval` cannot be copied."""
 
 
-@_support_point.register(SortedFlatRV)
+@register_support_point(SortedFlatRV)
 def _sorted_start(op: SortedFlatRV, rv: TensorVariable, *inputs: Any) -> TensorVariable:
     return pt.zeros_like(rv) + _evenly_spaced(rv.type.shape[-1])
 
@@ -235,7 +239,7 @@ def _bounds(*inputs: Any) -> tuple[Any, Any]:
     return inputs[-2], inputs[-1]
 
 
-@_default_transform.register(LatentNormalRV)
+@register_default_transform(LatentNormalRV)
 def _latent_transform(op: LatentNormalRV, rv: TensorVariable) -> Interval:
     # PyMC's own holds a closure, which cannot be pickled.
     return Interval(bounds_fn=_bounds)

@@ -51,8 +51,7 @@ class Survey:
     def bounds(self, points: np.ndarray) -> tuple[np.ndarray, float]:
         """Return the log, and its gradient, of a factor that cuts off what is absurdly far out.
 
-        Beyond the prior's range, and far from any mode, a density that is high is rounding error:
-        a difference of two log-gamma functions, say, at a concentration of 1e20.
+        Beyond the prior's range, and far from any mode, a density that is high is rounding error.
         """
         inside = (points >= self.limits[0]) & (points <= self.limits[1])
         for mode in self.modes:

@@ -71,12 +71,12 @@ def locate(problem: Problem, request: Request) -> Located | NoMode:
             return mode
 
     first = problem.block.size if problem.block else 0
-    count = min(
-        settings.PRIOR_DRAWS[1], max(settings.PRIOR_DRAWS[0], 4 * settings.IN_CACHE // joint.size)
-    )
+    # Many draws are of use only in few dimensions, and where basins may be narrow.
+    is_few = joint.size - first <= 2 * settings.COVERED_SIZE and is_auto and not problem.only_scales
+    count = int(np.clip(is_few * settings.IN_MEMORY / 16 / joint.size, *settings.PRIOR_DRAWS))
     prior, start = problem.prior(count, rng)[first:], problem.start[first:]
     # Until the first mode gives a scale, coordinates with no prior draws get that of their start.
-    unknown = ~np.isfinite(prior)
+    unknown, count = ~np.isfinite(prior), prior.shape[1]
     prior = np.where(unknown, start[:, None] + rng.uniform(-2, 2, prior.shape), prior)
     spread = np.subtract(*np.quantile(prior, [0.75, 0.25], axis=1))
     if problem.block:

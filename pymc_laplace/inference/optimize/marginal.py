@@ -53,6 +53,7 @@ class Marginal(Density):
         self._centre, self._steps = start, settings.MARGINAL_STEP * scale / 10
         self._slopes = np.zeros((block.size, self.size))
         self._guide: Factors | None = None
+        self._top = -np.inf
 
     def _factor(self, entries: np.ndarray, damping: np.ndarray | float = 0.0) -> Factors:
         return Factors(self.plan, entries, self.block.low_rank, damping)
@@ -68,7 +69,9 @@ class Marginal(Density):
     def _log_mass(self, values: np.ndarray, gain: np.ndarray, factors: Factors) -> np.ndarray:
         return valid(values + (gain + self.block.size * np.log(2 * np.pi) - factors.log_det) / 2)
 
-    def conditionals(self, outer: np.ndarray, tolerance: float = settings.ROUGHLY) -> Conditionals:
+    def conditionals(
+        self, outer: np.ndarray, tolerance: float = settings.ROUGHLY, may_be_rough: bool = False
+    ) -> Conditionals:
         """Find the block's mode at each point by damped Newton steps, to `tolerance` sd."""
         size, points, batch = self.block.size, self._whole(outer), outer.shape[1]
         entries = np.empty((len(self.block.entries[0]), batch))
@@ -96,6 +99,14 @@ class Marginal(Density):
             # The factor is good where the step was short, or the density quadratic along it.
             done = (left < tolerance**2 * np.minimum(gain, 1)) | (gain < tolerance**2)
             done |= ~(reached > values) & (gain < 1)
+            # Far below the mode, a rough value says as much as an exact one.
+            depth = self._top - self._log_mass(reached, left, factors)
+            done |= (
+                (depth > settings.DEEPEST + 4 * left)
+                & (depth < np.inf)
+                & (reached > values)
+                & may_be_rough
+            )
             moved[:size] += np.where(done, step, 0)
             rising = ~done & (reached > values)
             moved = self._reuse(
@@ -151,7 +162,9 @@ class Marginal(Density):
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """Return the log marginal density at each point."""
-        return self.in_pieces(lambda outer: (self.conditionals(outer).values,), points)[0]
+        return self.in_pieces(
+            lambda outer: (self.conditionals(outer, may_be_rough=True).values,), points
+        )[0]
 
     def in_pieces(self, function: Callable, points: np.ndarray) -> Sequence[np.ndarray]:
         """Apply a function to as many points at a time as leave room for their factors."""
@@ -205,7 +218,7 @@ class Marginal(Density):
         if not np.isfinite(centre.values[0] + slopes.sum()):
             return Expansion(-np.inf, np.full(self.size, np.nan), np.eye(self.size))
         size, self._centre = self.block.size, centre.points[:, 0]
-        self._slopes, self._guide = slopes, centre.factors
+        self._slopes, self._guide, self._top = slopes, centre.factors, centre.values[0]
 
         def predicted(outer: np.ndarray) -> tuple[np.ndarray]:
             points = self._whole(outer)

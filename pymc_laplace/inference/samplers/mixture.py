@@ -174,7 +174,7 @@ def weigh(
             return _resample(pool, weights, remoteness, request)
         # Early rounds are allowed for what adaptation is yet to gain.
         hope = 1 + (settings.ROUNDS if local else 1) * 2.0 ** (2 - turn / (2 if local else 1))
-        if used > budget or used * factor > budget * hope * (1 + local * budget / used):
+        if used > budget or used * factor > budget * hope * (budget / used if local else 1):
             break
         # A weight that components cannot dilute is large for some other reason than its place.
         heaviest.append(np.argmax(products) if top > settings.OUTLIER_SHARE else -turn - 1)

@@ -1,24 +1,45 @@
 """Where a mixture starts, and how its hyperparameters are lifted to whole points."""
 
+from typing import Any
+
 import numpy as np
 
 from pymc_laplace.inference import settings
 from pymc_laplace.inference.density import Density, valid
 from pymc_laplace.inference.diagnostics.gaussian_error import GaussianError
-from pymc_laplace.inference.optimize.explore import Survey
 from pymc_laplace.inference.optimize.locate import Located
 from pymc_laplace.inference.optimize.marginal import Marginal
 from pymc_laplace.inference.optimize.newton import local_root
-from pymc_laplace.inference.samplers.mixture import Component
+from pymc_laplace.inference.samplers.mixture import Component, Lift, weigh
+from pymc_laplace.inference.samplers.sample import Failure, Request, Sample
 from pymc_laplace.inference.transforms.base import (
     TransformedDensity,
     in_pieces,
     standard_log_density,
 )
-from pymc_laplace.inference.transforms.transport import Transport
 
 
-def components(
+def weigh_from(
+    located: Located,
+    error: GaussianError,
+    request: Request,
+    local: bool,
+    density: Density,
+    lift: Lift,
+    budget: float,
+) -> Sample | Failure:
+    """Run a mixture from what exploration found, for at most `budget` proposals a draw."""
+
+    def bounded(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, whole = lift(points)
+        return values + located.survey.bounds(points)[0], whole
+
+    start = _components(located, density, error, request.count)
+    most = request.count * budget + sum(draws for _, draws in start)
+    return weigh(density, bounded, start, most, local, request)
+
+
+def _components(
     located: Located, density: Density, error: GaussianError, count: int
 ) -> list[tuple[Component, int]]:
     """Return components, and their draws, at the modes, at the outliers and over the prior."""
@@ -30,7 +51,7 @@ def components(
         found[0][0].centre = modes[0].transform.apply(
             shift[:, None] / max(1, np.linalg.norm(shift) / 2)
         )[:, 0]
-    if not prior.size or size > settings.MIXTURE_SIZE:
+    if not prior.size or size > 2 * settings.COVERED_SIZE:
         return found
     outliers = located.survey.outliers()
     if outliers.size:
@@ -88,28 +109,31 @@ def exact_lift(marginal: Marginal, rng: np.random.Generator, outer: np.ndarray) 
     return tuple(marginal.in_pieces(lift, np.vstack([z, outer])))
 
 
-def block_is_normal(marginal: Marginal, point: np.ndarray, rng: np.random.Generator) -> bool:
-    """Tell whether weights could correct the block's normal approximation at a point."""
+def block_variance(located: Located, rng: np.random.Generator) -> float:
+    """Return the variance of the log weights that correct the block's normal, at the mode."""
+    marginal, point = located.outer, located.survey.modes[0].point
+    assert isinstance(marginal, Marginal)
     centre, _, factors = marginal.conditionals(point[:, None])
     z = rng.standard_normal((marginal.block.size, settings.CHAINS[0]))
     points = np.repeat(centre, z.shape[1], axis=1)
     points[: len(z)] += factors.colour(z)
     log_weights = marginal.joint.log_density(points) - standard_log_density(z)
-    return bool(log_weights.var() < settings.MOST_WEIGHT_VARIANCE)
+    return float(log_weights.var())
 
 
 class Interpolated(Density):
     """The hyperparameters' marginal as a transport sees it, with the block at its centre."""
 
     def __init__(
-        self, joint: Density, transport: Transport, shift: np.ndarray, rng: np.random.Generator
+        self, located: Located, transport: Any, error: GaussianError, rng: np.random.Generator
     ) -> None:
-        self._joint, self._shift, self._rng = (
-            TransformedDensity(joint, transport),
-            shift[:, None],
+        self._located, self._rng, self._joint = (
+            located,
             rng,
+            TransformedDensity(located.joint, transport),
         )
-        self.size, self.cost = joint.size - len(shift), self._joint.cost
+        self.size, self.cost = located.outer.size, self._joint.cost
+        self._shift = np.nan_to_num(error.shift[: -self.size, None]).clip(-0.5, 0.5)
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """Return the log density at each point."""
@@ -127,8 +151,11 @@ class Interpolated(Density):
         values, points = in_pieces(lift, np.vstack([z + self._shift, outer]), self.cost)
         return values - standard_log_density(z), points
 
-    def holds(self, marginal: Marginal, survey: Survey) -> bool:
+    def holds(self) -> bool:
         """Tell whether it agrees with the marginal wherever that was found, or is likely, to be high."""
+        marginal, survey = self._located.outer, self._located.survey
+        if len(survey.modes) > 1:
+            return False
         mode, (points, falls) = survey.modes[0], survey.visited(settings.NEGLIGIBLE + self.size)
         around = mode.transform.apply(
             1.5 * self._rng.standard_normal((self.size, settings.CHAINS[0]))

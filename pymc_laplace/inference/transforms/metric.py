@@ -81,12 +81,13 @@ def refit(old: Metric, points: np.ndarray, gradients: np.ndarray) -> Metric:
     points, gradients = (points - centre[:, None]) / scale[:, None], gradients * scale[:, None]
     # A standard normal leaves no residual, so its main directions are where the diagonal fails.
     residuals = points + gradients
+    residuals = residuals[:, :: 1 + residuals.shape[1] // (25 * settings.METRIC_RANK)]
     squares, vectors = np.linalg.eigh(residuals.T @ residuals)
     # Past the edge of the spectrum that noise alone would have (Marchenko and Pastur, 1967).
     edge = (
         squares.sum()
-        / min(points.shape)
-        * (1 + (min(points.shape) / max(points.shape)) ** 0.5) ** 2
+        / min(residuals.shape)
+        * (1 + (min(residuals.shape) / max(residuals.shape)) ** 0.5) ** 2
     )
     chosen = np.flatnonzero(squares > edge)[-settings.METRIC_RANK :]
     basis = residuals @ vectors[:, chosen] / np.sqrt(squares[chosen])
