@@ -65,7 +65,8 @@ def fit_model(
         require_memory(graph, variables, first, count)
         request = Request(count, rng, approximation, nu, first, target_accept, progress)
         build = partial(make_problem, graph, insist=approximation != "auto")
-        with single_threaded_blas() if graph.size < _THREADED_ALGEBRA else nullcontext():
+        effects = graph.extent(graph.hierarchy.effects)
+        with single_threaded_blas() if graph.size - effects < _THREADED_ALGEBRA else nullcontext():
             posterior = infer(build, request)
         if isinstance(posterior, NoMode):
             raise describe.explain(posterior, graph)
@@ -77,9 +78,8 @@ def fit_model(
             )
         if sample is None:
             raise refusal
-        effects = graph.extent(graph.hierarchy.effects)
         laplace = summarise(located, error, sample, effects)
-        values = named_draws(graph, variables, _Padded(sample.points, first), rng)
+        values = named_draws(graph, variables, sample.points, rng)
 
     inner = graph.size - located.outer.size
     integrated = [block.name for block in graph.blocks if block.at.start < inner]
@@ -101,18 +101,6 @@ def fit_model(
         raise refusal
     _report(laplace, sample, approximation, seconds, quiet)
     return result
-
-
-class _Padded:
-    """Draws that lack their leading coordinates, read a run of columns at a time as if whole."""
-
-    def __init__(self, points: np.ndarray, first: int) -> None:
-        self._points, self._first = points, first
-        self.shape = first + len(points), points.shape[1]
-
-    def __getitem__(self, index: tuple[slice, slice]) -> np.ndarray:
-        columns = self._points[index]
-        return np.pad(columns, ((self._first, 0), (0, 0))) if self._first else columns
 
 
 def _evidence(graph: ModelGraph, laplace: Laplace, sample: Sample, approximation: str) -> Evidence:

@@ -28,7 +28,7 @@ def progress_bar(enabled: bool) -> Iterator[Progress]:
     def report(stage: str, share: float) -> None:
         if enabled and time.perf_counter() - started > _PATIENCE_SECONDS:
             if stage != bar.tasks[0].description:
-                bar.reset(task, description=stage, completed=share)  # for its own pace
+                bar.reset(task, description=stage)  # for its own pace
                 bar.tasks[0].start_time = bar.get_time() - (time.perf_counter() - started)
             bar.update(task, completed=share)
             bar.start()

@@ -68,10 +68,9 @@ def dependence(
             continue  # conditions and indices have no derivative
         if isinstance(call.arguments[0].op if call.arguments else None, Split):
             # One part of a split is a run of the array that was split.
-            whole = call.arguments[0].arguments[0]
-            marks = call.kernel.function(
-                call.arguments[0].kernel.function(_numbered(whole.shape)[..., None])
-            )
+            (split,), whole = call.arguments, call.arguments[0].arguments[0]
+            assert call.kernel and split.kernel
+            marks = call.kernel.function(split.kernel.function(_numbered(whole.shape)[..., None]))
             if whole in patterns:
                 patterns[call] = patterns[whole][marks.ravel()]
             continue
@@ -85,7 +84,7 @@ def dependence(
 
 
 def _crowding(counts: np.ndarray) -> tuple[int, int]:
-    """Return the row length past which rows are best read from their columns, and the directions."""
+    """Return the length past which rows are best read from columns, and the directions then."""
     ranked = np.r_[np.sort(counts)[::-1], 0]
     # Each crowded row takes a direction, and the others at least the length of the longest.
     best = np.argmin(np.arange(len(ranked)) + ranked)

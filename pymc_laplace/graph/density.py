@@ -105,8 +105,8 @@ class GraphDensity(Density):
         except NoDerivativeError as error:
             if self.size > settings.MIXTURE_SIZE:
                 raise LaplaceError(
-                    f"PyTensor cannot differentiate the model ({error}), and {self.size} parameters "
-                    "are too many to fit without a gradient. Give that op a gradient."
+                    f"PyTensor cannot differentiate the model ({error}), and {self.size} "
+                    "parameters are too many to fit without a gradient. Give that op one."
                 ) from error
         self._count_cost()
 

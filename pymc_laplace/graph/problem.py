@@ -75,7 +75,7 @@ def make_problem(graph: ModelGraph, integrate: bool, insist: bool) -> Problem:
     density, value = problem.density, _at_start(graph)
     assert isinstance(density, GraphDensity)
     if not problem.log_concave:
-        is_many = settings.COVERED_SIZE < graph.size and not (
+        is_many = graph.size > settings.COVERED_SIZE and not (
             graph.hierarchy.effects or problem.angles
         )
         linear = _linear_blocks(graph, value) if is_many else []

@@ -148,10 +148,8 @@ def find_hierarchy(
         )
         if flow.scale_parents(rv) or (is_standard and reach[rv][1] and rv not in scales) or is_many:
             found.append(rv)
-            scales |= flow.scale_parents(rv) if _positions(rv) else set()
-            # Positive slopes with a scale of their own, such as items', are effects too.
-            slopes = {v for v in reach[rv][1] - signed if _positions(v) and flow.scale_parents(v)}
-            scales |= reach[rv][1] - slopes if rv in signed and rv not in scales else set()
+            if rv not in scales:
+                scales |= reach[rv][1] | (flow.scale_parents(rv) if _positions(rv) else set())
     effects = [rv for rv in found if rv not in scales]
     predictors = set().union(*(reach[rv][0] for rv in effects))
     others = signed - scales - set(effects)

@@ -22,7 +22,7 @@ from pymc_laplace.inference.samplers.hmc import hmc
 from pymc_laplace.inference.samplers.modes import mix, mode_component
 from pymc_laplace.inference.samplers.nuts import nuts
 from pymc_laplace.inference.samplers.sample import Failure, Request, Sample
-from pymc_laplace.inference.transforms.base import TransformedDensity
+from pymc_laplace.inference.transforms.base import Transform, TransformedDensity
 from pymc_laplace.inference.transforms.transport import Transport, unmoving
 
 type Outcome = Sample | Failure
@@ -49,10 +49,10 @@ def infer(build: Callable[[bool], Problem], request: Request) -> Posterior | NoM
     """Fit the problem that `build` returns, with its block integrated out or, failing that, not."""
     problem = build(True)
     located = locate(problem, request)
-    if problem.block and not (isinstance(located, Located) and located.block_is_unimodal):
-        # Without a mode of its own, or with several, a block is fitted with everything else.
-        if (together := build(False)).block is None:
-            problem, located = together, locate(together, request)
+    # Without a mode of its own, or with several, a block is fitted with everything else.
+    is_unfit = problem.block and not (isinstance(located, Located) and located.block_is_unimodal)
+    if is_unfit and (together := build(False)).block is None:
+        problem, located = together, locate(together, request)
     if isinstance(located, NoMode):
         return located
 
@@ -72,7 +72,7 @@ def infer(build: Callable[[bool], Problem], request: Request) -> Posterior | NoM
 
 def _whiten(located: Located, own: int, request: Request) -> _Part:
     modes, transport = located.survey.modes, None
-    transform = modes[own].transform
+    transform: Transform = modes[own].transform
     if isinstance(located.outer, Marginal):
         transport = Transport(located.outer, modes[own])
         transform = transport.whitening(bend_tails=request.approximation == "auto")
@@ -159,13 +159,13 @@ def _stages(
 
     # 4. Many chains on each mode, until exact weights or NUTS would be the quicker.
     gradient = first.density.cost.point
-    budget = hardest = settings.HARD_GRADIENTS * np.clip(settings.NUTS_CALL / gradient, 1, 4)
+    allowed = hardest = settings.HARD_GRADIENTS * np.clip(settings.NUTS_CALL / gradient, 1, 4)
     if exact and not holds and variance < settings.LIMIT:
-        budget = min(budget, 2 * outer.cost.point / gradient)
-    yield _draw_by_mode(located, first, budget, not problem.block and not is_costly, request)
+        allowed = min(allowed, 2 * outer.cost.point / gradient)
+    yield _draw_by_mode(located, first, allowed, not problem.block and not is_costly, request)
     if exact:
         yield exact()
-    if budget < hardest:
+    if allowed < hardest:
         yield _draw_by_mode(located, first, hardest, False, request)
 
 
@@ -179,12 +179,13 @@ def _draw_by_mode(
         # A mode's share of the draws, with room for the error of its Laplace estimate.
         share = min(1, 2 * np.exp(mode.log_evidence - total))
         own_request = replace(request, count=max(settings.FEWEST_DRAWS, int(share * request.count)))
-        runs = [(part.density, part.error.shift)]
+        starts = [(part.density, part.error.shift)]
         if isinstance(located.outer, Marginal):
+            # A block that is far from normal can be easier to move as it is than by its transport.
             plain = TransformedDensity(part.density.density, unmoving(located.outer, mode))
-            runs.append((plain, np.zeros(plain.size)))
+            starts.insert(int(part.error.roughness < settings.FAR), (plain, np.zeros(plain.size)))
         outcome = _race(
-            [hmc(density, shift, tails, own_request) for density, shift in runs], budget
+            [hmc(density, shift, tails, own_request) for density, shift in starts], budget
         )
         if isinstance(outcome, Failure):
             return outcome if len(modes) == 1 else Failure(outcome.reason)
@@ -193,11 +194,8 @@ def _draw_by_mode(
 
 
 def _race(runs: list[Iterator[tuple[float, Sample | None]]], budget: float) -> Outcome:
-    """Advance whichever run promises to finish first. The later ones start only if the first is slow.
-
-    A block that is far from normal can be easier to move as it is than through its transport.
-    """
-    needs, best = [0.0] + [8.0 * settings.EASY_GRADIENTS] * (len(runs) - 1), None
+    """Advance whichever run promises to finish first; the second starts if the first is slow."""
+    needs, best = [0.0, 6.0 * settings.EASY_GRADIENTS][: len(runs)], None
     while min(needs) < budget:
         at = int(np.argmin(needs))
         needs[at], sample = next(runs[at])

@@ -70,7 +70,7 @@ PRIOR_DRAWS, CLIMBS, FEWEST_CLIMBS, SCAN = (128, 4000), 24, 8, (24, 256)
 #: In more dimensions than this, even the most prior draws leave over an sd between neighbours.
 COVERED_SIZE = 4
 #: A marginal in a log scale is a sum of logistic-like steps, which a few points trace.
-SCALE_SCAN = 3
+SCALE_SCAN = 4
 #: Limits on the rounds of search, on climbs that repeat a mode in one, and on the modes.
 SEARCHES, REPEATS, MOST_MODES = 60, 4, 150
 #: Chains cross a valley this deep on one move in ten, so it parts no modes.

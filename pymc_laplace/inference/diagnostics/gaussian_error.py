@@ -134,8 +134,11 @@ def gaussian_error(
         x = transform.tangents(np.hstack([z, -z]))
         true_sd = np.sqrt((x - (x @ share)[:, None]) ** 2 @ share)
         errors = np.abs(x @ share / true_sd).max(), np.abs(x.std(axis=1) / true_sd - 1).max()
-    figures = np.nan_to_num([*errors, roughness], nan=np.inf, posinf=np.inf).tolist()
-    return GaussianError(*figures, max(outside, np.isinf(ratios).mean()), z, even, odd, ratios, sd)
+    mean_error, sd_error, roughness = np.nan_to_num(
+        [*errors, roughness], nan=np.inf, posinf=np.inf
+    ).tolist()
+    outside = max(outside, np.isinf(ratios).mean())
+    return GaussianError(mean_error, sd_error, roughness, outside, z, even, odd, ratios, sd)
 
 
 def remeasure(

@@ -97,9 +97,10 @@ def explore(
     best = np.argsort(-values)[: effort.climbs // 2]
     queue = np.r_[best, np.setdiff1d(np.arange(prior.shape[1]), best)]
     # A scan's points follow the prior, then cover evenly its range and its tails.
-    even, beyond = effort.scan // 2, np.geomspace(0.5, 1, max(1, effort.scan // 32))
+    even, beyond = effort.scan // 2, np.linspace(1, 0.5, effort.scan // 16)
     shares = (np.arange(effort.scan - even) + 0.5) / (effort.scan - even)
-    places = np.r_[-beyond, np.linspace(-0.25, 1.25, even + 2)[1:-1], 1 + beyond]
+    margin = 0.25 * bool(len(beyond))
+    places = np.r_[-beyond, np.linspace(-margin, 1 + margin, even), 1 + beyond]
     ranges = np.hstack([np.quantile(prior, shares, axis=1).T, low + (high - low) * places])
     centre, fruitless = np.median(prior, axis=1), 0
     seen, heights = [prior[:, : len(values)]], [values]
@@ -110,8 +111,13 @@ def explore(
         if effort.climbs:
             # Its images under a change of sign, about the prior's centre and about zero.
             starts.append(np.stack([2 * centre - base.point, -base.point], axis=1))
-        starts.append(_scan(rough, base, ranges, seen, heights))
-        level = valid(rough.log_density(base.point[:, None]))[0] - base.value
+        # A subsample's log density is off by about this much everywhere.
+        level = (
+            0
+            if rough.density is density
+            else rough.log_density(base.point[:, None])[0] - base.value
+        )
+        starts.append(_scan(rough, base, base.value + level, ranges, seen, heights))
         ends, tops = _climb(rough, base, np.hstack(starts), survey, seen, heights)
         if not (effort.climbs or search):
             highest = np.argsort(-values)[:2]
@@ -134,7 +140,7 @@ def explore(
 
 
 def _scan(
-    density: Density, mode: Mode, ranges: np.ndarray, seen: list, heights: list
+    density: Density, mode: Mode, top: float, ranges: np.ndarray, seen: list, heights: list
 ) -> np.ndarray:
     """Move each coordinate across its prior's range and beyond, and return the local peaks."""
     size = len(ranges)
@@ -143,9 +149,9 @@ def _scan(
     for axes in np.array_split(np.arange(size), 1 + lines.size * size // settings.IN_MEMORY):
         points = np.tile(mode.point[:, None, None], (1, len(axes), lines.shape[1]))
         points[axes, np.arange(len(axes))] = lines[axes]
-        values = valid(density.log_density(points.reshape(size, -1))).reshape(len(axes), -1)
+        moved, values = lines[axes] != mode.point[axes, None], np.full(points.shape[1:], top)
+        values[moved] = valid(density.log_density(points[:, moved]))
         padded = np.pad(values, ((0, 0), (1, 1)), constant_values=-np.inf)
-        moved = lines[axes] != mode.point[axes, None]
         is_peak = (values > padded[:, :-2]) & (values >= padded[:, 2:]) & moved
         is_high = values > values.max() - settings.DEEPEST
         seen.append(points[:, is_high])

@@ -53,7 +53,7 @@ class Marginal(Density):
         self._centre, self._steps = start, settings.MARGINAL_STEP * scale / 10
         self._slopes = np.zeros((block.size, self.size))
         self._guide: Factors | None = None
-        self._top = -np.inf
+        self._start, self._top = start, -np.inf
 
     def _factor(self, entries: np.ndarray, damping: np.ndarray | float = 0.0) -> Factors:
         return Factors(self.plan, entries, self.block.low_rank, damping)
@@ -75,10 +75,20 @@ class Marginal(Density):
         """Find the block's mode at each point by damped Newton steps, to `tolerance` sd."""
         size, points, batch = self.block.size, self._whole(outer), outer.shape[1]
         entries = np.empty((len(self.block.entries[0]), batch))
-        if self._guide and self._reuses > 1:
-            values, slopes = self.block.gradient(points)
+        if self._guide:
+            # Far from the last expansion, its tangent can be a worse guess than the very start.
+            afresh = np.vstack([np.repeat(self._start[:size, None], batch, axis=1), outer])
+            values, slopes = self.block.gradient(np.hstack([points, afresh]))
+            is_near = values[:batch] > valid(values[batch:])
+            points, gain = np.where(is_near, points, afresh), np.where(is_near, np.inf, 0)
             points = self._reuse(
-                self._guide, points, values, slopes, np.full(batch, np.inf), tolerance
+                self._guide,
+                points,
+                values[:batch],
+                slopes[:, :batch],
+                gain,
+                tolerance,
+                self._reuses - 1,
             )
         heights, gains, active = np.full(batch, -np.inf), np.zeros(batch), np.arange(batch)
         for _ in range(settings.INNER_STEPS):
@@ -110,7 +120,7 @@ class Marginal(Density):
             moved[:size] += np.where(done, step, 0)
             rising = ~done & (reached > values)
             moved = self._reuse(
-                damped, moved, reached, slopes, np.where(rising, gain, 0), tolerance
+                damped, moved, reached, slopes, np.where(rising, gain, 0), tolerance, self._reuses
             )
             points[:, active], gains[active] = moved, np.where(done, left, 0)
             heights[active] = np.where(done, reached, -np.inf)
@@ -128,9 +138,10 @@ class Marginal(Density):
         slopes: np.ndarray,
         gain: np.ndarray,
         tolerance: float,
+        steps: int,
     ) -> np.ndarray:
         """Step on with old factors, at the cost of a gradient each, while the gain falls fast."""
-        for _ in range(self._reuses):
+        for _ in range(steps):
             step = factors.solve(slopes)
             left = (step * slopes).sum(axis=0)
             gain = np.where((left < gain / 2) & (left > tolerance**2 / 10), left, np.nan)

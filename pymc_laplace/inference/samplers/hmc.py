@@ -7,7 +7,7 @@ trajectory is a quarter period of the widest principal component (Hoffman and So
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count as counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,11 +59,11 @@ class Kernel:
         density, (z, values, gradients), count = self.density, chains, len(chains.values)
         # Rounding at random makes the cost vary smoothly with the step.
         steps = max(1, int(self.duration / self.step + rng.random()))
-        step = min(self.duration / steps, 1.5 * self.step)
+        step: Any = min(self.duration / steps, 1.5 * self.step)
         # Far out in a heavy tail, rotation and residual are large and opposite, and every move
         # fails. So plain leapfrog is used where the step is short enough for it anyway.
         turn = float(step * density.size**0.25 > settings.LEAPFROG_STEP)
-        # Each chain has its own step, now and then a short one, so that none sticks in a tight spot.
+        # Each chain has its own step, sometimes a short one, so that none sticks in a tight spot.
         step = step * rng.uniform(0.75, 1.25, count) / np.where(rng.random(count) < 1 / 16, 4, 1)
         cos, sin = np.cos(step), np.sin(step)
         momentum = rng.standard_normal(z.shape)
@@ -154,7 +154,8 @@ def _warm_up(
     target, noise, height = request.target_accept or settings.ACCEPTANCE, np.sqrt(2 / width), np.inf
     for window in range(settings.WINDOWS * np.isfinite(chains.values).all()):
         request.progress("warming up", window / settings.WINDOWS)
-        seen, records = [], []
+        seen: list[Chains] = []
+        records = []
         while len(seen) < settings.FIRST_WINDOW + window // 2 and kernel.step > settings.NEARBY:
             # Until the metric is known, long trajectories would be wasted.
             short = replace(kernel, duration=min(kernel.duration, kernel.step * 2 ** (window + 3)))
@@ -189,7 +190,7 @@ def hmc(
         yield np.inf, None
     if tails and (stretch := fit_tail_transform(kernel.density)):
         kernel, chains = _warm_up(kernel.density.after(stretch), 0 * shift, request)
-    yield kernel.duration / kernel.step, None
+    yield settings.MOST_GROWTH * kernel.duration / kernel.step, None
 
     count, width = request.count, len(chains.values)
     length, target = -(-count // width), request.target_accept or settings.ACCEPTANCE

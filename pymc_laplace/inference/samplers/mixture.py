@@ -177,7 +177,7 @@ def weigh(
         if used > budget or used * factor > budget * hope * (budget / used if local else 1):
             break
         # A weight that components cannot dilute is large for some other reason than its place.
-        heaviest.append(np.argmax(products) if top > settings.OUTLIER_SHARE else -turn - 1)
+        heaviest.append(int(np.argmax(products)) if top > settings.OUTLIER_SHARE else -turn - 1)
         if heaviest.count(heaviest[-1]) > settings.REPEATS:
             break
         request.progress("importance sampling", 1 / max(factor, 1))

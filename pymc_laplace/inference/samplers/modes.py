@@ -59,9 +59,7 @@ def mix(
         np.hstack([part.points for part in parts]),
         min(sample.method for sample in samples),
         count * min(sample.ess / sample.points.shape[1] for sample in samples),
-        Evidence(
-            logsumexp(images @ values), np.linalg.norm(shares * errors), samples[0].evidence.method
-        ),
+        Evidence(logsumexp(images @ values), np.linalg.norm(shares * errors), "bridge sampling"),
         r_hat=np.fmax.reduce([sample.r_hat for sample in samples]),
         stats={key: np.concatenate([part.stats[key] for part in parts]) for key in shared},
     ).take(rng.permutation(count))

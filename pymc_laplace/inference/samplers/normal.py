@@ -1,6 +1,6 @@
 """Accept a normal approximation, as it is or skewed, where its measured error allows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def draw(
     pieces = max(1, min(count // (4 * settings.SHORTEST_BATCH), size * count // settings.IN_CACHE))
     edges = np.linspace(0, count, pieces + 1).astype(int)
 
-    def fill(jobs: list) -> None:
+    def fill(jobs: Sequence) -> None:
         for start, stop, rng in jobs:
             z = rng.standard_normal((size, stop - start))
             if count >= settings.FEWEST_DRAWS:
@@ -81,13 +81,19 @@ def skewed(
 def accept(
     density: TransformedDensity, found: GaussianError, request: Request, move: bool
 ) -> Sample | Failure:
-    """Draw from a unit normal if that is accurate: at zero or, if it may `move`, nearby."""
-    worst = max(found.mean_error + found.noise, worst_direction(found.even))
-    bias, centre = max(worst + found.second_order, found.sd_error), np.zeros(density.size)
+    """Draw from a unit normal if that is accurate; far from zero only if it may `move`."""
+    worst, together = found.mean_error + found.noise, worst_direction(found.even)
+    # Errors that are slight in each coordinate but add up are worth a shift, which is free.
+    centre = found.shift * (together > settings.BIAS / 2)
+    scale = max(1, together / settings.LIMIT)
+    bias = max(worst + scale * found.second_order, found.sd_error)
     bias = max(bias, found.roughness * settings.BIAS / settings.MOST_ROUGHNESS)
     if move and found.roughness < settings.MOST_ROUGHNESS and found.sd_error < _NEAR:
         # A shift leaves an error of under half its size, and what first order does not see.
-        centre, bias = found.shift, max(worst / 2, 2 * found.second_order, found.sd_error)
+        centre, bias = (
+            found.shift,
+            max(worst / 2, together / 2, 2 * found.second_order, found.sd_error),
+        )
         for _ in range(settings.ROUNDS if bias > settings.BIAS else 0):
             shift, mean_error, sd_error = remeasure(density, found, centre)
             centre, bias = centre + shift, max(mean_error / 2, sd_error)

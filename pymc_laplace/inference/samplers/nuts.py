@@ -38,6 +38,8 @@ def _run(density: Density, seen: np.ndarray, request: Request, **options: Any) -
     starts += settings.CURVATURE_STEP * sd * request.rng.standard_normal(starts.shape)
     starts = starts / sd if root is None else np.linalg.solve(root, starts.T).T
 
+    queue = cycle(starts)
+
     def forward(z: np.ndarray) -> np.ndarray:
         return centre + (sd * z if root is None else root @ z)
 
@@ -62,7 +64,7 @@ def _run(density: Density, seen: np.ndarray, request: Request, **options: Any) -
         [np.dtype("float64")],
         [(size - request.first,)],
         ["x"],
-        make_initial_point_fn=lambda _, queue=cycle(starts): next(queue).copy(),
+        make_initial_point_fn=lambda _: next(queue).copy(),
     )
     trace = nutpie.sample(
         model,
@@ -81,7 +83,7 @@ def _run(density: Density, seen: np.ndarray, request: Request, **options: Any) -
 
 
 def nuts(density: Density, seen: np.ndarray, request: Request) -> Sample | Failure:
-    """Run NUTS from the rough draws `seen`; again, longer or with shorter steps, if it needs that."""
+    """Run NUTS from the rough draws `seen`, and again longer or in shorter steps if need be."""
     count, length, thin = request.count, -(-request.count // _CHAINS), 1
     target = request.target_accept or settings.ACCEPTANCE
     targets = [target, *(t for t in settings.CAUTIOUS_ACCEPTANCES if t > target)]
@@ -106,8 +108,8 @@ def nuts(density: Density, seen: np.ndarray, request: Request) -> Sample | Failu
     if usable and not diverged:
         return sample
     return Failure(
-        f"NUTS's {count:,} draws are worth {sample.ess:.0f} independent ones, R-hat is {r_hat:.2f}, "
-        f"and {divergence:.1%} of its moves diverged",
+        f"NUTS's {count:,} draws are worth {sample.ess:.0f} independent ones, R-hat is "
+        f"{r_hat:.2f}, and {divergence:.1%} of its moves diverged",
         sample,
         1 / shares[: len(sample.points)],
     )

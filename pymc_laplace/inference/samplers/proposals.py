@@ -95,7 +95,7 @@ def rough_draws(
 
 
 def exact_lift(marginal: Marginal, rng: np.random.Generator, outer: np.ndarray) -> tuple:
-    """Draw the block from its own normal approximation at each point, which is exact if Gaussian."""
+    """Draw the block from its own normal approximation at each point."""
     size = marginal.block.size
 
     def lift(stacked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -152,7 +152,7 @@ class Interpolated(Density):
         return values - standard_log_density(z), points
 
     def holds(self) -> bool:
-        """Tell whether it agrees with the marginal wherever that was found, or is likely, to be high."""
+        """Tell whether it agrees with the marginal wherever that is known or likely to be high."""
         marginal, survey = self._located.outer, self._located.survey
         if len(survey.modes) > 1:
             return False

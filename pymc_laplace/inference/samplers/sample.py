@@ -48,7 +48,7 @@ class Sample(NamedTuple):
 def chain_sample(
     draws: dict[str, np.ndarray], method: str, shares: np.ndarray, r_hat: float, count: int
 ) -> Sample:
-    """Lay (..., time, chain) arrays out chain after chain, so that ArviZ sees their autocorrelation."""
+    """Lay (..., time, chain) arrays out chain after chain, where ArviZ sees autocorrelation."""
     stats = {
         k: a.swapaxes(-1, -2).reshape(*a.shape[:-2], -1)[..., :count] for k, a in draws.items()
     }

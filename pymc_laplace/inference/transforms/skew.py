@@ -30,7 +30,7 @@ def _coefficient(values: np.ndarray, term: np.ndarray, other: np.ndarray) -> np.
 
 
 class Skew(Transform):
-    """centre + scale (z + skew bend(z)), from a (3, size, 1) array of centre, log scale and skew."""
+    """centre + scale (z + skew bend(z)), from a (3, size, 1) array with the scale's log."""
 
     def __init__(self, parameters: np.ndarray) -> None:
         self.parameters, self.cost = parameters, 30.0 * parameters.shape[1]

@@ -74,7 +74,8 @@ def fit_tail_transform(density: TransformedDensity) -> SinhTails | None:
     is_heavy = falls < 2 * settings.NEGLIGIBLE
     if is_heavy.any():
         is_heavy &= falls < settings.LEVELLING * (top - density.log_density(rays / 2))
-    is_heavy, chosen = is_heavy.reshape(2, -1), []
+    is_heavy = is_heavy.reshape(2, -1)
+    chosen: list[int] = []
     least = np.where(is_heavy, falls.reshape(2, -1), np.inf).min(axis=0)
     for line in np.argsort(least)[: np.isfinite(least).sum()]:
         if len(chosen) < density.size and np.linalg.svdvals(lines[:, [*chosen, line]]).min() > 0.3:

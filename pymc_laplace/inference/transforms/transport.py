@@ -55,11 +55,10 @@ def _design(marginal: Marginal, mode: Mode) -> tuple[np.ndarray, dict[str, np.nd
     sds = np.log(found["scale"] * found["spread"])
     up, down = np.hsplit(sds[:, 1:] - sds[:, :1], 2)
     bend = np.maximum(np.abs(up + down), np.abs(up - down) / 8).max(axis=0)
-    gentle = np.tile(bend < settings.GENTLE, 2)
     falls = (mode.value - found["value"][1:]) / steepness
-    gentle &= np.abs(np.sqrt(2 * falls) / first[0] - 1) < settings.GENTLE
-    going = ~np.tile(gentle[:size] & gentle[size:], 2)
-    gentle = ~going[:size]
+    skew = np.abs(np.sqrt(2 * falls) / first[0] - 1).reshape(2, -1).max(axis=0)
+    gentle = np.maximum(bend, skew) < settings.GENTLE
+    going = ~np.tile(gentle, 2)
     for knots in later:
         if going.any():
             values = visit(np.hstack([knot * sides[:, going] for knot in knots]))["value"]
@@ -88,7 +87,7 @@ class _Features:
         self._axes = np.concatenate([np.full(len(k[1:-1]), i) for i, k in enumerate(knots)])
         self._knots = np.concatenate([k[1:-1] for k in knots])[:, None]
         self._widths = np.concatenate([k[2:] - k[:-2] for k in knots])[:, None] * 0.75
-        pairs = np.triu_indices(len(x) * (not on_axis.all()), 1)
+        pairs = np.nonzero(np.triu((x != 0) @ (x != 0).T, 1))
         self._first, self._second = pairs
         self._to_axes = np.eye(len(x))[:, np.r_[np.arange(len(x)), self._axes, *pairs]]
 
@@ -161,7 +160,7 @@ class Transport(Transform):
         ]
         self._cuts = np.cumsum([len(table) for table in [*tables, *found["constraints"]]])[:-1]
         self._coefficients = np.vstack([*tables, *found["constraints"]]) @ fit
-        self._log_det = (sum(logs).sum(axis=0) + found["constraints"][:, -1].sum(axis=0)) @ fit
+        self._log_det = (np.sum(logs, axis=(0, 1)) + found["constraints"][:, -1].sum(axis=0)) @ fit
         products = 2 * (self._coefficients.size + dense.size) / settings.BLAS_SPEED
         self.cost = 30 * plan.size + self._sparse.size / 2 + products
 
@@ -228,7 +227,7 @@ class Transport(Transform):
 
 
 def unmoving(marginal: Marginal, mode: Mode) -> Transform:
-    """Return a plain scaling about a mode, in which the block does not follow the hyperparameters."""
+    """Return a plain scaling about a mode, under which the block ignores the hyperparameters."""
     point, _, factors = marginal.conditionals(mode.point[:, None])
     scale = np.r_[factors.scale[marginal.plan.position, 0], mode.precision.scale]
     return Metric(point[:, 0], scale, np.zeros((len(scale), 0)), np.eye(0))
