@@ -58,6 +58,9 @@ def fit_model(
     if latent is None and approximation != "auto":
         latent = ()
     rng = np.random.default_rng(random_seed)
+    # glibc unmaps each freed block, and faults the next one in, unless it has seen a larger one go.
+    # These untouched pages let it reuse the batches' temporaries, up to its limit of 32 MB.
+    np.empty(32_000_000, np.uint8)
 
     with np.errstate(all="ignore"), progress_bar(progressbar and not quiet) as progress:
         graph = ModelGraph(model, rng, space == "unconstrained", initvals, latent)

@@ -8,6 +8,7 @@ from pytensor.compile.mode import Mode
 from scipy import sparse
 
 import pymc_laplace as pml
+from pymc_laplace.graph.assembly import Assembly
 from pymc_laplace.graph.density import GraphDensity
 from pymc_laplace.graph.model import ModelGraph
 from pymc_laplace.graph.problem import make_problem
@@ -124,7 +125,9 @@ def test_a_block_has_the_curvature_of_each_point_in_a_batch(name):
     block = make_problem(graph, integrate=True, insist=False).block
     points = graph.start[:, None] + np.random.default_rng(1).normal(0, 0.3, (graph.size, 2))
     assert len(block.entries[0]) < 0.1 * block.size**2
-    for point, entries in zip(points.T, block.expand(points)[2].T, strict=True):
+    found = block.expand(points)[2]
+    np.testing.assert_allclose(Assembly(block._density, block.entries)(points)[2], found, atol=1e-5)
+    for point, entries in zip(points.T, found.T, strict=True):
         lower = sparse.coo_array((entries, block.entries)).toarray()
         found = lower + np.tril(lower, -1).T + block.low_rank @ block.low_rank.T
         expected = GraphDensity(graph, structured=False).expand(point).curvature

@@ -1,12 +1,15 @@
 """The curvature of a model's effects, at a batch of points."""
 
+from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from pymc_laplace.backend.derivatives import NoDerivativeError
 from pymc_laplace.backend.sparsity import Colouring
+from pymc_laplace.graph.assembly import Assembly, TooLargeError
 from pymc_laplace.graph.density import GraphDensity
 from pymc_laplace.graph.model import ModelGraph
 from pymc_laplace.inference import settings
@@ -37,8 +40,8 @@ def _refuse_crossed(graph: ModelGraph, pattern: Any) -> None:
 class GraphBlock:
     """A density's leading `inner` coordinates, as the inference's `Block`.
 
-    Curvatures come from PyTensor's second derivatives a point at a time or, where that is slower,
-    from differences of the gradient along a few directions, for all the points at once.
+    Curvatures come from PyTensor's second derivatives, for all the points at once or for one at a
+    time, or from differences of the gradient along a few directions: whichever is quickest.
     """
 
     def __init__(self, density: GraphDensity, is_quadratic: bool) -> None:
@@ -59,14 +62,25 @@ class GraphBlock:
         self._lower = np.flatnonzero(rows >= pattern.indices)
         self.entries = rows[self._lower], pattern.indices[self._lower]
 
+        # One exact curvature at a time, unless either way with batches is quicker.
         point_cost, sides = density.cost.point, 1 if is_quadratic else 2
-        exact = _ASSEMBLY + 4 * point_cost + 100 * len(rows) + density.cost.call
-        self.cost = Cost(density.cost.call, exact)
-        if is_small or sides * Colouring.fewest(pattern) * point_cost < exact:
+        self.cost = Cost(density.cost.call, _ASSEMBLY + 4 * point_cost + 100 * len(rows))
+        self._assembly, differenced = None, sides * Colouring.fewest(pattern) * point_cost
+        if differenced > density.cost.call / 2 and density.has_gradient and not density.is_lazy:
+            with suppress(NoDerivativeError, TooLargeError):
+                assembly = Assembly(density, self.entries)
+                assembly(point[:, None])
+                if assembly.cost.point < min(self.cost.point, differenced):
+                    self._assembly, self.cost = assembly, assembly.cost
+        if differenced < self.cost.point:
             colouring = Colouring(pattern)
             cost = (1 + sides * colouring.directions.shape[1]) * (point_cost + 5 * size)
-            if is_small or cost < exact:
-                self._colouring, self.cost = colouring, Cost(2 * density.cost.call, cost)
+            if cost < self.cost.point:
+                self._assembly, self._colouring, self.cost = (
+                    None,
+                    colouring,
+                    Cost(2 * density.cost.call, cost),
+                )
         # Differences take their steps from the scale that they themselves find.
         self._scale = np.ones(size)
         for _ in range(2 if self._colouring else 0):
@@ -102,6 +116,8 @@ class GraphBlock:
 
     def expand(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the log density, the block's gradient and the entries, at each point."""
+        if self._assembly:
+            return self._assembly(points)
         if self._colouring is None:
             values, gradients, matrices = zip(*map(self._density.expand, points.T), strict=True)
             entries = [matrix[self.entries] for matrix in matrices]

@@ -237,15 +237,47 @@ class GraphDensity(Density):
         return wrt, slopes[: len(wrt)]
 
     @cached_property
-    def _dependence(self) -> Any:
+    def dependence(self) -> Any:
         """The pattern of the Hessian of rest + c'heads, on top of that of the heads' Jacobian."""
         wrt, slopes = self._inner_slopes
         return dependence(self._examples, self.graph.data, slopes + self.head_graphs, wrt)
 
+    @cached_property
+    def _products(self) -> tuple[list[Any], list[Any]]:
+        """Tangents, and the products of the Hessian and the heads' Jacobian with them."""
+        wrt, slopes = self._inner_slopes
+        tangents = [variable.type() for variable in wrt]
+        along = pt.add(*((s * t).sum() for s, t in zip(slopes, tangents, strict=True)))
+        return tangents, gradients(along, wrt + self._weights)
+
+    @cached_property
+    def batched_second(self) -> Program:
+        """The program for those products, with a point of its own for each direction."""
+        tangents, products = self._products
+        return self._derivatives(
+            self._examples | {t: np.ones((*t.type.shape, 2)) for t in tangents}, products
+        )
+
+    def _tangents(self, directions: np.ndarray) -> list[np.ndarray]:
+        blocks = (block for block in self.graph.blocks if block.at.start < len(directions))
+        return [directions[b.at].reshape(*b.start.shape, directions.shape[1]) for b in blocks]
+
+    def inner_products(self, points: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return the log density, the inner gradient, and the (row, direction, point) products."""
+        values, slopes, inputs, _ = self._differentiate("gradient", self._inner_backward, points)
+        count, batch = directions.shape[1], points.shape[1]
+        tangents = self._tangents(np.repeat(directions, batch, axis=1))
+        products = self.batched_second.in_chunks(*(np.tile(a, count) for a in inputs), *tangents)
+        return (
+            values,
+            slopes[: self.inner],
+            _stacked(products, count * batch).reshape(-1, count, batch),
+        )
+
     def pattern(self) -> Any:
         """Return the entries of `expand`'s curvature that can ever be other than zero."""
-        size, inner = self._dependence.shape[1], self.inner
-        pattern, jacobian = self._dependence[:size], self._dependence[size:]
+        size, inner = self.dependence.shape[1], self.inner
+        pattern, jacobian = self.dependence[:size], self.dependence[size:]
         heads = zip(self.sums.values(), self.heads(self.graph.start[:, None]), strict=True)
         results = [total("coupling", own) for total, own in heads]
         if results:
@@ -258,11 +290,8 @@ class GraphDensity(Density):
         """The program that multiplies the Hessian and the heads' Jacobian into directions."""
         if not self._backward:
             return None
-        wrt, slopes = self._inner_slopes
-        tangents = [variable.type() for variable in wrt]
-        along = pt.add(*((s * t).sum() for s, t in zip(slopes, tangents, strict=True)))
         try:
-            products = gradients(along, wrt + self._weights)
+            tangents, products = self._products
             for total in self.sums.values():
                 total.function.program("curvature")
         except NoDerivativeError:
@@ -272,7 +301,7 @@ class GraphDensity(Density):
         program = self._derivatives(examples, products)
         if (self.inner or 0) <= SMALL_CURVATURE:
             return program, None
-        return program, Colouring(self._dependence)
+        return program, Colouring(self.dependence)
 
     def expand(self, point: np.ndarray) -> Expansion:
         """Expand to second order with PyTensor's derivatives, where it has them."""
@@ -287,11 +316,7 @@ class GraphDensity(Density):
         # A last variable that is only partly inner is differentiated whole.
         wanted, size = size, max(b.at.stop for b in self.graph.blocks if b.at.start < size)
         directions = colouring.directions if colouring else np.eye(size)
-        tangents = [
-            directions[block.at].reshape(*block.start.shape, directions.shape[1])
-            for block in self.graph.blocks
-            if block.at.start < size
-        ]
+        tangents = self._tangents(directions)
         products = _stacked(program.in_chunks(*inputs, *tangents), directions.shape[1])
         matrix = colouring.matrix(products) if colouring else products
         curvature, jacobian = -matrix[:size], matrix[size:]

@@ -31,6 +31,7 @@ def named_draws(
     """Compute the variables at each point, with the draw as the first axis.
 
     The graph's leaves, and any random variable inside a Deterministic, are drawn given the point.
+    The points may lack leading coordinates that none of the variables depends on.
     """
     outputs = graph.express(variables)
     try:
@@ -40,14 +41,16 @@ def named_draws(
             f"A variable that is drawn after the fit has no sampler ({error}). Give it a `random` "
             "function, or leave it out of var_names."
         ) from error
-    count = points.shape[1]
+    missing, count = graph.size - len(points), points.shape[1]
     draws = {
         variable.name: np.empty((count, *shape), variable.type.dtype)
         for variable, shape in zip(variables, program.shapes, strict=True)
     }
     step = max(1, _BLOCK_ELEMENTS // max(program.width, graph.size))
     for start in range(0, count, step):
-        computed = program.in_chunks(*graph.split(points[:, start : start + step]))
+        columns = points[:, start : start + step]
+        columns = np.pad(columns, ((missing, 0), (0, 0))) if missing else columns
+        computed = program.in_chunks(*graph.split(columns))
         for output, values in zip(draws.values(), computed, strict=True):
             output[start : start + step] = np.moveaxis(values, -1, 0)
     return draws

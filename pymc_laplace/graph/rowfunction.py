@@ -6,6 +6,7 @@ from itertools import combinations_with_replacement
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pytensor.tensor as pt
 from scipy import sparse
 
 from pymc_laplace.backend.derivatives import gradients
@@ -53,6 +54,7 @@ class RowFunction:
             self.width += width
         self._slopes = gradients(self._output.sum(), self._predictors)
         self._programs: dict[Wanted, Program] = {}
+        self._weights: dict[tuple, Program] = {}
 
     @property
     def is_quadratic(self) -> bool:
@@ -102,6 +104,22 @@ class RowFunction:
             unit.reshape(*variable.type.shape, self.width, 1)
             for unit, variable in zip(units, self._predictors, strict=True)
         ]
+
+    def weights(
+        self, heads: Sequence[np.ndarray], block: Sequence[Any], columns: list[int]
+    ) -> list:
+        """Return the (row, batch) array of each entry of W between some of its columns."""
+        key = tuple(columns)
+        if key not in self._weights:
+            slopes = pt.concatenate([slope.ravel() for slope in self._slopes])
+            rows = [
+                pt.concatenate([g.ravel() for g in gradients(slopes[c], self._predictors)])
+                for c in key
+            ]
+            outputs = [-row[column] for row in rows for column in key]
+            self._weights[key] = Program(self._examples(False), {}, outputs, [self._output], 2)
+        shape = block[0].shape[0], heads[0].shape[-1]
+        return [np.broadcast_to(w, shape) for w in self._weights[key](*self._inputs(heads, block))]
 
     def prepare(self, block: Sequence[Any]) -> list[Any]:
         """Turn index vectors into sparse matrices, whose products gather and scatter."""

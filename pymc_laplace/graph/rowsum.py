@@ -112,6 +112,15 @@ class RowSum:
         total.weight = self.rows / (size + 1)
         return total
 
+    def weights(self, heads: Sequence[np.ndarray], columns: list[int]) -> list[np.ndarray]:
+        """Return each row's entries of W between some columns, pair after pair."""
+        found = self.function.weights(heads, self._prepared, columns) if columns else []
+        return found if self.weight == 1 else [self.weight * entry for entry in found]
+
+    @cached_property
+    def _prepared(self) -> list[Any]:
+        return self.function.prepare(self.arrays)
+
     def pointwise(self, heads: Sequence[np.ndarray]) -> np.ndarray:
         """Return each row's term, with rows first and the batch last."""
         values = self.function("pointwise", heads, self.function.prepare(self.arrays))["value"]
@@ -156,7 +165,7 @@ class RowSum:
             with np.errstate(all="ignore"):  # a Dask worker has its own state
                 return _add(map(by_point if one_by_one else at_once, share))
 
-        worth_threads = threads and self.cost * batch > WORTH_THREADS * self.overhead
+        worth_threads = threads and self.cost * batch > 3 * WORTH_THREADS * self.overhead
         return _add(map_shares(total, blocks)) if worth_threads else total(blocks)
 
     @cached_property

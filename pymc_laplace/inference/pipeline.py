@@ -127,7 +127,7 @@ def _stages(
     is_few = outer.size <= 2 * settings.COVERED_SIZE
     budget = settings.PROPOSALS[is_few + (outer.size <= settings.COVERED_SIZE)]
     weigh = partial(proposals.weigh_from, located, plain, request, is_few)
-    exact, holds = None, False
+    exact = None
     if not isinstance(outer, Marginal):
         if (
             is_few
@@ -149,24 +149,20 @@ def _stages(
                 cheap, cheap.lift, settings.PROPOSALS[variance < settings.LIMIT or not is_proved]
             )
         exact = partial(weigh, outer, partial(proposals.exact_lift, outer, request.rng), budget)
-        is_quick = (
-            outer.cost.of(count) < max(2 * settings.QUICK, chains_cost)
-            and variance < settings.LIMIT
+        # Chains would be slow to enter the places where it does not hold, and would not show it.
+        is_due = variance < settings.NEARBY and is_few and not holds
+        is_quick = variance < settings.LIMIT and outer.cost.of(count) < max(
+            2 * settings.QUICK, chains_cost
         )
-        if is_quick or not (is_simple or problem.only_scales):
+        if is_due or is_quick or not (is_simple or problem.only_scales):
             yield exact()
             exact = None
 
-    # 4. Many chains on each mode, until exact weights or NUTS would be the quicker.
-    gradient = first.density.cost.point
-    allowed = hardest = settings.HARD_GRADIENTS * np.clip(settings.NUTS_CALL / gradient, 1, 4)
-    if exact and not holds and variance < settings.LIMIT:
-        allowed = min(allowed, 2 * outer.cost.point / gradient)
+    # 4. Many chains on each mode, until NUTS, whose every gradient is a call, would be quicker.
+    allowed = settings.HARD_GRADIENTS * np.clip(settings.NUTS_CALL / first.density.cost.point, 1, 4)
     yield _draw_by_mode(located, first, allowed, not problem.block and not is_costly, request)
     if exact:
         yield exact()
-    if allowed < hardest:
-        yield _draw_by_mode(located, first, hardest, False, request)
 
 
 def _draw_by_mode(
@@ -183,7 +179,10 @@ def _draw_by_mode(
         if isinstance(located.outer, Marginal):
             # A block that is far from normal can be easier to move as it is than by its transport.
             plain = TransformedDensity(part.density.density, unmoving(located.outer, mode))
-            starts.insert(int(part.error.roughness < settings.FAR), (plain, np.zeros(plain.size)))
+            is_poor = (
+                located.outer.size > settings.CORNER_SIZE and part.error.roughness > settings.FAR
+            )
+            starts.insert(0 if is_poor else 1, (plain, np.zeros(plain.size)))
         outcome = _race(
             [hmc(density, shift, tails, own_request) for density, shift in starts], budget
         )

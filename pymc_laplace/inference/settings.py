@@ -134,7 +134,7 @@ BLAS_SPEED = 10.0
 #: What nobody notices, what is quick beside compiling a model, and a pass over data on disk.
 INSTANT, QUICK, SLOW_CALL = 2e7, 5e8, 5e7
 #: A batch is shared between threads once its arithmetic is this many times the calls' overhead.
-WORTH_THREADS = 40
+WORTH_THREADS = 12
 #: Numbers in an array that stays in cache, and in one that is still safe to hold.
 IN_CACHE, IN_MEMORY = 100_000, 8_000_000
 #: Shorter batches leave vector instructions idle.

@@ -143,8 +143,10 @@ def gaussian_error(
 
 def remeasure(
     density: TransformedDensity, found: GaussianError, centre: np.ndarray
-) -> tuple[np.ndarray, float, float]:
-    """Return the shift that a centre still needs, and the worst errors of a unit normal there.
+) -> tuple[np.ndarray, float, float, float]:
+    """Return the shift that a centre still needs, and the errors of a unit normal there.
+
+    They are those of the worst coordinate's mean, the worst direction's mean and the worst sd.
 
     Under the posterior itself the gradient averages to zero, so the first measurement's points,
     bent to have the posterior's spread and skew to first order, give these to second order.
@@ -159,5 +161,5 @@ def remeasure(
     )
     error = residual.mean(axis=1, keepdims=True)
     stretch = ((residual - error) * offsets).mean(axis=1) / 2
-    mean_error = max(np.abs(error).max(), worst_direction(np.add(*np.hsplit(gradients, 2)) / 2))
-    return gradients.mean(axis=1), mean_error, np.abs(stretch).max()
+    together = worst_direction(np.add(*np.hsplit(gradients, 2)) / 2)
+    return gradients.mean(axis=1), np.abs(error).max(), together, np.abs(stretch).max()

@@ -179,7 +179,9 @@ class Marginal(Density):
 
     def in_pieces(self, function: Callable, points: np.ndarray) -> Sequence[np.ndarray]:
         """Apply a function to as many points at a time as leave room for their factors."""
-        return in_pieces(function, points, self.cost, self.plan.stored + len(self.block.entries[0]))
+        return in_pieces(
+            function, points, self.cost, max(self.plan.stored, int(self.block.cost.point / 20))
+        )
 
     def supports(self, points: np.ndarray) -> np.ndarray:
         """Tell which points may have mass."""

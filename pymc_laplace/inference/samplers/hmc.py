@@ -148,7 +148,7 @@ def _warm_up(
     (fewest, most), size, rng = settings.CHAINS, density.size, request.rng
     fewest *= 1 + (size <= settings.FEWEST_DRAWS)
     width = int(np.clip(4 * density.cost.call / density.cost.point, fewest, most)) // 8 * 8
-    kernel = Kernel(density, Metric.unit(centre, dense=size <= 4 * width))
+    kernel = Kernel(density, Metric.unit(centre, dense=size <= 2 * width))
     z = rng.standard_normal((size, width))
     chains = _replace_stragglers(Chains(z, *kernel.density.gradient(z)), rng)
     target, noise, height = request.target_accept or settings.ACCEPTANCE, np.sqrt(2 / width), np.inf

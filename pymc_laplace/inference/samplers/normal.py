@@ -95,9 +95,14 @@ def accept(
             max(worst / 2, together / 2, 2 * found.second_order, found.sd_error),
         )
         for _ in range(settings.ROUNDS if bias > settings.BIAS else 0):
-            shift, mean_error, sd_error = remeasure(density, found, centre)
-            centre, bias = centre + shift, max(mean_error / 2, sd_error)
-            if mean_error < _NEAR:
+            previous, (shift, worst, together, sd_error) = (
+                together,
+                remeasure(density, found, centre),
+            )
+            # Each shift leaves about the share of itself that it is of the one before.
+            left = max(worst / 2, together * min(1, together / max(previous, _NEAR)))
+            centre, bias = centre + shift, max(left, sd_error)
+            if left < settings.BIAS:
                 break
     if not found.is_smooth or shortfall(bias=bias) > 1:
         return Failure("the normal approximation is too far off")

@@ -97,7 +97,9 @@ class TransformedDensity(Density):
 
     def __init__(self, density: Density, transform: Transform) -> None:
         self.density, self.transform, self.size = density, transform, density.size
-        self.cost = Cost(density.cost.call, density.cost.point + transform.cost)
+        point = density.cost.point + transform.cost
+        # A transform that is much of the work also makes many calls.
+        self.cost = Cost(density.cost.call * (1 + 3 * transform.cost / point), point)
 
     def after(self, first: Transform) -> "TransformedDensity":
         """Return the density with one more transform in front."""
