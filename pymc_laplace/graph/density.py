@@ -383,7 +383,7 @@ class GraphDensity(Density):
         total = pt.add(*(t.sum() for t in [*graph.priors.values(), *graph.likelihoods.values()]))
         total = graph_replace(total, inputs, strict=False)
         data = [variable for variable in ancestors([total]) if variable in graph.data]
-        outputs = [total, *gradients(total, [point])]
+        outputs = [total, pytensor.grad(total, point)]
         function = pytensor.function([point, *data], outputs, mode="NUMBA", trust_input=True)
         return function, [np.asarray(graph.data[v], v.type.dtype, order="C") for v in data]
 

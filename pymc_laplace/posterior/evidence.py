@@ -39,8 +39,8 @@ def model_probabilities(
         fit = result["fit"]
         if fit.attrs["log_evidence_method"] == "undefined":
             raise ValueError(
-                f"'{name}' has an improper prior, so its evidence is undefined. Give every "
-                "variable a proper prior, or compare the models with loo."
+                f"'{name}' has an improper prior, or one that a constraint cuts, or too uncertain "
+                "an estimate, so its evidence is undefined. Compare the models with loo."
             )
         if not _same_observations(result, fits[first]):
             raise ValueError(
