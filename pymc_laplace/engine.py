@@ -25,7 +25,7 @@ from pymc_laplace.inference.laplace import Laplace, summarise
 from pymc_laplace.inference.optimize.newton import NoMode
 from pymc_laplace.inference.pipeline import infer
 from pymc_laplace.inference.samplers.sample import Failure, Request, Sample
-from pymc_laplace.parallel import single_threaded_blas
+from pymc_laplace.parallel import keep_freed_memory, single_threaded_blas
 from pymc_laplace.progress import progress_bar
 from pymc_laplace.results import assemble, fit_group
 
@@ -58,9 +58,7 @@ def fit_model(
     if latent is None and approximation != "auto":
         latent = ()
     rng = np.random.default_rng(random_seed)
-    # glibc unmaps each freed block, and faults the next one in, unless it has seen a larger one go.
-    # These untouched pages let it reuse the batches' temporaries, up to its limit of 32 MB.
-    np.empty(32_000_000, np.uint8)
+    keep_freed_memory()
 
     with np.errstate(all="ignore"), progress_bar(progressbar and not quiet) as progress:
         graph = ModelGraph(model, rng, space == "unconstrained", initvals, latent)

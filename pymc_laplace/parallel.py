@@ -8,6 +8,7 @@ from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 _most_workers: ContextVar[int | None] = ContextVar("most_workers", default=None)
@@ -42,6 +43,15 @@ def _pool(process_id: int) -> ThreadPoolExecutor:
 @cache
 def _controller() -> ThreadpoolController:
     return ThreadpoolController()
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Let glibc reuse the batches' temporaries instead of faulting each one in.
+
+    It unmaps every freed block unless it has seen a larger one go, up to its limit of 32 MB.
+    """
+    np.empty(32_000_000, np.uint8)
 
 
 def single_threaded_blas() -> Any:

@@ -88,7 +88,9 @@ def test_the_marginal_agrees_with_quadrature_at_a_large_count():
     ]
     # The Laplace error of a count n is about 1 / (12 n).
     np.testing.assert_allclose(
-        marginal_of(model).log_density(log_sd[None, 20::20]), exact[20::20], atol=0.012
+        marginal_of(model).conditionals(log_sd[None, 20::20], 1e-5).values,
+        exact[20::20],
+        atol=0.012,
     )
     assert_matches_grid(np.log(flat(fit(model), "sd")), log_sd, exact)
 
@@ -204,11 +206,11 @@ def test_the_transport_is_an_exact_change_of_variables(body):
     marginal = marginal_of(model)
     transform = Transport(marginal, newton(marginal, np.zeros(2), 1e-3, 2)).whitening(True)
     size, density = marginal.joint.size, TransformedDensity(marginal.joint, transform)
-    z, steps = np.random.default_rng(0).normal(size=(size, 1)), 1e-5 * np.eye(size)
-    jacobian = (transform.apply(z + steps) - transform.apply(z - steps)) / 2e-5
+    z, steps = np.random.default_rng(0).normal(size=(size, 1)), 1e-4 * np.eye(size)
+    jacobian = (transform.apply(z + steps) - transform.apply(z - steps)) / 2e-4
     expected = np.linalg.slogdet(jacobian)[1]
     np.testing.assert_allclose(transform.forward(z).log_jacobian, expected, atol=1e-5)
-    slope = (density.log_density(z + steps) - density.log_density(z - steps)) / 2e-5
+    slope = (density.log_density(z + steps) - density.log_density(z - steps)) / 2e-4
     np.testing.assert_allclose(density.gradient(z)[1][:, 0], slope, atol=1e-5)
 
 

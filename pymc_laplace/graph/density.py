@@ -125,7 +125,20 @@ class GraphDensity(Density):
     @property
     def hessian(self) -> str:
         """How curvatures are found."""
-        return "differenced gradient" if vars(self).get("_second", ()) is None else "exact"
+        # The incomplete gamma and beta functions are differenced in their shape parameters.
+        terms = ancestors([*self.graph.priors.values(), *self.graph.likelihoods.values()])
+        shapes = [
+            s
+            for v in terms
+            if op_name(v).startswith(("GammaInc", "BetaInc"))
+            for s in v.owner.inputs[:-1]
+        ]
+        is_exact = set(ancestors(shapes)).isdisjoint(self.graph.inputs)
+        return (
+            "exact"
+            if is_exact and vars(self).get("_second", ()) is not None
+            else "differenced gradient"
+        )
 
     def _pulled_back(self, rest: Any) -> list[Any]:
         pulled = [(h * w).sum() for h, w in zip(self.head_graphs, self._weights, strict=True)]

@@ -88,15 +88,19 @@ def locate(problem: Problem, request: Request) -> Located | NoMode:
         return _polish(problem, outer, reach, is_auto, point, known)
 
     effort = _effort(problem, outer) if is_auto else Effort(0, 0, 0)
-    values = (
-        valid(outer.subsampled().log_density(prior[:, : effort.draws]))
-        if effort.draws
-        else np.empty(0)
-    )
+
+    def score(points: np.ndarray) -> np.ndarray:
+        taken = points[:, : effort.draws]
+        return valid(outer.subsampled().log_density(taken)) if effort.draws else np.empty(0)
+
+    values = score(prior)
     mode = polish(start)
     # The start may be outside the support, or on a saddle or a plateau.
     for index in np.r_[np.argsort(-values), len(values) : count][: settings.CLIMBS]:
-        if isinstance(mode, Mode) or (mode.reason != "start" and (problem.improper or not is_auto)):
+        if isinstance(mode, Mode) or (
+            mode.reason != "start"
+            and not (is_auto and problem.log_concave and not problem.improper)
+        ):
             break
         mode = (
             other
@@ -114,15 +118,10 @@ def locate(problem: Problem, request: Request) -> Located | NoMode:
         rows = unknown.all(axis=1)
         widths = np.exp(rng.uniform(0, np.log(2 * settings.ENDLESS), count))
         scatter = rng.standard_normal(prior.shape) * widths * mode.precision.sd[:, None]
-        prior[rows, len(values) // 2 :] = (mode.point[:, None] + scatter)[rows, len(values) // 2 :]
-        survey = explore(
-            outer,
-            mode,
-            prior,
-            effort,
-            partial(polish, known=mode),
-            values[: len(values) // (1 + rows.any())],
-        )
+        if rows.any():
+            prior[rows, ::2] = (mode.point[:, None] + scatter)[rows, ::2]
+            values = score(prior)
+        survey = explore(outer, mode, prior, effort, partial(polish, known=mode), values)
     if isinstance(survey, Survey) and is_auto:
         survey = _endless(problem, survey, first) or survey
     if isinstance(survey, NoMode):
@@ -163,13 +162,15 @@ def _polish(
     if known and flat:
         away = np.zeros(outer.size)
         away[flat] = np.abs((mode.best - known.point) / known.precision.sd)[flat]
-        if away.max() > settings.DEEPEST:
+        if away.max() > settings.TAIL_DISTANCE:
             return NoMode("unbounded", away, mode.best)
     if mode.reason == "start" or (
         mode.reason != "rough" and (blamed[flat] > blamed.max() / 10).any()
     ):
         return mode
-    return smoothed_mode(outer, mode.best)
+    # A marginal is rough where its block has no clear mode, and is then of no use.
+    is_unsound = isinstance(outer, Marginal) and not problem.log_concave
+    return mode if is_unsound else smoothed_mode(outer, mode.best)
 
 
 def _whole(failure: NoMode, first: int) -> NoMode:

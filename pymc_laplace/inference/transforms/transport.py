@@ -86,7 +86,7 @@ class _Features:
         knots = [np.unique(row[on_axis]) for row in x]
         self._axes = np.concatenate([np.full(len(k[1:-1]), i) for i, k in enumerate(knots)])
         self._knots = np.concatenate([k[1:-1] for k in knots])[:, None]
-        self._widths = np.concatenate([k[2:] - k[:-2] for k in knots])[:, None] * 0.75
+        self._widths = np.concatenate([k[2:] - k[:-2] for k in knots])[:, None] / 3
         pairs = np.nonzero(np.triu((x != 0) @ (x != 0).T, 1))
         self._first, self._second = pairs
         self._to_axes = np.eye(len(x))[:, np.r_[np.arange(len(x)), self._axes, *pairs]]
