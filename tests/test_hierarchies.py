@@ -249,3 +249,34 @@ def test_many_effects_of_known_scale_are_integrated_out():
     assert list(result.fit.rows) == ["mu"]
     np.testing.assert_allclose(mode(result), y.sum() / 12_002, rtol=1e-5)
     np.testing.assert_allclose(result.fit.covariance_matrix, 1 / 6001, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["beta", "dirichlet"])
+def test_conjugate_probabilities_are_integrated_out_exactly(family):
+    hits = np.array([0, 0, 9, 1, 0, 12, 3, 0])
+    with pm.Model() as model:
+        size = pm.LogNormal("size", 0, 1.5)
+        if family == "beta":
+            p = pm.Beta("p", size, 2 * size, shape=8)
+            pm.Binomial("y", 12, p, observed=hits)
+        else:
+            p = pm.Dirichlet("p", size * np.array([1, 2]), shape=(8, 2))
+            pm.Multinomial("y", 12, p, observed=np.c_[hits, 12 - hits])
+        pm.Deterministic("first", p if family == "beta" else p[:, 0])
+    grid = np.linspace(-7, 4, 1101)
+    a = np.exp(grid)[:, None]
+    density = stats.betabinom.logpmf(hits, 12, a, 2 * a).sum(axis=1) + stats.norm.logpdf(
+        grid, 0, 1.5
+    )
+    given, weights, result = (
+        stats.beta(a + hits, 2 * a + 12 - hits),
+        special.softmax(density),
+        fit(model),
+    )
+    assert result.fit.attrs["integrated"] == "p"
+    assert abs(result.fit.log_evidence - special.logsumexp(density, b=0.01)) < 0.05
+    assert_matches_grid(np.log(flat(result, "size")), grid, density)
+    mean = weights @ given.mean()
+    sd = np.sqrt(weights @ (given.var() + given.mean() ** 2) - mean**2)
+    assert_close_to_posterior(flat(result, "first"), mean, sd)
+    assert np.array_equal(flat(result, "first"), flat(result, "p").reshape(4000, 8, -1)[..., 0])

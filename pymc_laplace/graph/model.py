@@ -16,6 +16,7 @@ from pytensor.xtensor.basic import xtensor_from_tensor
 from pymc_laplace.compat import building_graphs
 from pymc_laplace.errors import LaplaceError
 from pymc_laplace.graph import roles
+from pymc_laplace.graph.conjugate import find_conjugates
 from pymc_laplace.graph.leaves import find_leaves
 from pymc_laplace.graph.rewrites import freeze, rebuild, stabilise
 from pymc_laplace.graph.start import as_tensors, check_model, starting_values
@@ -62,11 +63,18 @@ class ModelGraph:
         check_model(model)
         self.model = model
         self.leaves = find_leaves(model)
+        self._has_dims = any(hasattr(v.type, "dims") for v in ancestors(_all_variables(model)))
         rvs = [rv for rv in model.free_RVs if rv not in self.leaves]
         self.transforms = {rv: model.rvs_to_transforms[rv] for rv in rvs}
         if not transformed:
             self.transforms = dict.fromkeys(rvs)
         start = starting_values(model, rvs, self.transforms, initvals, rng)
+        conjugates = find_conjugates(model, start) if latent is None and not self._has_dims else {}
+        self.leaves, rvs = (
+            self.leaves + list(conjugates),
+            [rv for rv in rvs if rv not in conjugates],
+        )
+        start = {rv: start[rv] for rv in rvs}
         sizes = {rv: value.size for rv, value in start.items()}
         self.hierarchy = roles.find_hierarchy(model, sizes, _named(rvs, latent))
         zero_sum_axes = {rv: _zero_sum_axes(model, rv) for rv in self.hierarchy.standardised}
@@ -92,7 +100,6 @@ class ModelGraph:
         self._values = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
         self._stand_ins: dict[Any, Any] = {}
         self._frozen = {variable: variable for variable in self.inputs}
-        self._has_dims = any(hasattr(v.type, "dims") for v in ancestors(_all_variables(model)))
         if not self._has_dims:
             observed = freeze(list(self._values.values()), self._frozen, self.data)
             self._frozen |= dict(zip(self._values, observed, strict=True))
@@ -105,6 +112,8 @@ class ModelGraph:
                 (value,) = freeze([value], self._frozen, self.data)
                 self._frozen[value] = value
             self.bind(rv, value)
+        for rv, (counts, *graphs) in conjugates.items():
+            densities[counts], self._frozen[rv] = self.express(graphs)
         self.priors, self.likelihoods = self._terms(rvs, densities)
 
     def bind(self, rv: Any, value: Any) -> None:
@@ -136,7 +145,7 @@ class ModelGraph:
 
     def _terms(self, rvs: list[Any], densities: dict) -> tuple[dict[str, Any], dict[str, Any]]:
         model = self.model
-        derived = [rv for rv in rvs if rv not in densities] + model.observed_RVs
+        derived = [rv for rv in rvs + model.observed_RVs if rv not in densities]
         terms = self._direct_terms(derived) or self._freeze(
             transformed_conditional_logp(
                 derived, rvs_to_values=self._values, rvs_to_transforms=self.transforms

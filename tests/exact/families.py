@@ -17,7 +17,7 @@ from tests.exact.grids import Exact, quadrature
 CURVES = {
     "saturation": (lambda t, s, xp: t / (t + xp.exp(s)), (-3, 0.5), 1.0),
     "decay": (lambda t, s, xp: xp.exp(-t * xp.exp(s)), (-0.5, 2.5), 1.0),
-    "power": (lambda t, s, xp: (t + 0.01) ** xp.exp(s), (-1.2, 1.2), 0.5),
+    "power": (lambda t, s, xp: (0.99 * t + 0.01) ** xp.exp(s), (-1.2, 1.2), 0.5),
     "cycle": (lambda t, s, xp: xp.sin(t * s), (8, 30), 3.0),
     "step": (lambda t, s, xp: 1 / (1 + xp.exp(-30 * (t - s))), (0.2, 0.8), 0.15),
     "peak": (lambda t, s, xp: xp.exp(-0.5 * ((t - s) / 0.04) ** 2), (0.1, 0.9), 0.15),

@@ -15,7 +15,7 @@ from pymc_laplace.inference import settings
 from pymc_laplace.inference.density import Density, Restricted, valid
 from pymc_laplace.inference.optimize.lbfgs import lbfgs
 from pymc_laplace.inference.optimize.newton import Mode, NoMode
-from pymc_laplace.inference.transforms.base import TransformedDensity
+from pymc_laplace.inference.transforms.base import TransformedDensity, squared_norm
 
 
 class Effort(NamedTuple):
@@ -93,8 +93,8 @@ def explore(
     low, high = np.quantile(prior, [0.001, 0.999], axis=1, keepdims=True)
     survey = Survey([first], limits=(2 * low - high, 2 * high - low))
     rough = Restricted(density.subsampled(), survey.bounds)
-    # The best draws find narrow basins. The others are unselected, and find broad and far ones.
-    best = np.argsort(-values)[: effort.climbs // 2]
+    # Peaks among the draws find narrow basins. The others are unselected, and find broad ones.
+    best = _peaks(prior / (high - low), values)[: 2 * effort.climbs // 3]
     queue = np.r_[best, np.setdiff1d(np.arange(prior.shape[1]), best)]
     # A scan's points follow the prior, then cover evenly its range and its tails.
     even, beyond = effort.scan // 2, np.linspace(1, 0.5, effort.scan // 16)
@@ -137,6 +137,18 @@ def explore(
             break
     survey.complete = False
     return survey
+
+
+def _peaks(points: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Rank the best points by how far each is from a better one (Preuss, 2010).
+
+    Ranked by height alone, they would all be in the widest or likeliest basin.
+    """
+    best = np.argsort(-values)[: max(settings.CLIMBS, len(values) // 8)]
+    x = np.nan_to_num(points[:, best] - points[:, best[:1]])
+    gaps = squared_norm(x) + squared_norm(x)[:, None] - 2 * x.T @ x
+    gaps[np.triu_indices(len(best))] = np.inf
+    return best[np.argsort(-gaps.min(axis=1, initial=np.inf))]
 
 
 def _scan(
