@@ -67,6 +67,8 @@ TRACE_PROBES = 4
 #: The fewest and most prior draws, climbs and points in a scan. The fewest climbs miss a basin of
 #: half the prior's mass 0.4% of the time, before its mirror image is tried.
 PRIOR_DRAWS, CLIMBS, FEWEST_CLIMBS, SCAN = (128, 4000), 24, 8, (24, 256)
+#: A third of the draws are spread so much wider, to reach where the prior has fallen by `FAINTEST`.
+INFLATION = 1.7
 #: In more dimensions than this, even the most prior draws leave over an sd between neighbours.
 COVERED_SIZE = 4
 #: A marginal in a log scale is a sum of logistic-like steps, which a few points trace.

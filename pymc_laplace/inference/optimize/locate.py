@@ -79,6 +79,10 @@ def locate(problem: Problem, request: Request) -> Located | NoMode:
     unknown, count = ~np.isfinite(prior), prior.shape[1]
     prior = np.where(unknown, start[:, None] + rng.uniform(-2, 2, prior.shape), prior)
     spread = np.subtract(*np.quantile(prior, [0.75, 0.25], axis=1))
+    if is_few:
+        # A mode that the prior disfavours can still hold a noticeable share of the mass.
+        middle = np.median(prior, axis=1, keepdims=True)
+        prior[:, 1::3] = middle + settings.INFLATION * (prior[:, 1::3] - middle)
     if problem.block:
         outer = Marginal(joint, problem.block, problem.start, spread)
     # A marginal is slow to evaluate far out, where a long Newton step would take it.

@@ -237,6 +237,9 @@ def smoothed_mode(density: Density, point: np.ndarray) -> Mode | NoMode:
     widths = high.reshape(2, -1).max(axis=0)
     if (widths == widest).any():
         return NoMode("flat", widths == widest, point)
+    # On the very edge of a step or a wall, no scale would fit, so the centre moves away from it.
+    centre = point + np.subtract(*np.exp(low).reshape(2, -1)) / 2
+    point = centre if density.log_density(centre[:, None])[0] > value - size / 2 else point
     root = np.diag(np.exp(widths))
     if size <= settings.MIXTURE_SIZE:
         root = local_root(density, point, root)
