@@ -194,7 +194,8 @@ def check_against_nuts(name):
     """Assert the same variables and dims, means within 0.1 sd, and sds within 10%."""
     if name == "hsgp" and not hsgp_works():
         pytest.skip("Bambi cannot build an HSGP term on this PyMC")
-    found = summarise(pml.laplace_fit(CASES[name](), random_seed=1, quiet=True))
+    # As many draws as NUTS had: with the default number, a heavy tail's sd varies by about 5%.
+    found = summarise(pml.laplace_fit(CASES[name](), draws=4000, random_seed=1, quiet=True))
     expected = stored()[name]["variables"]
     # Bambi overlooks a per-row parameter that has an alias, and keeps it unasked.
     expected.pop("mean", None)

@@ -41,14 +41,16 @@ def test_a_result_too_large_for_memory_is_refused_with_its_variable(cause, monke
 
 
 def test_effects_that_are_left_out_are_never_all_held():
-    X, y = logistic_data(400_000, 1)
-    model = pml.logistic_model(X, y, groups=np.arange(400_000) % 20_000)
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.normal(0, 0.7, (20_000, 1)), 1, (20_000, 8))
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("effect", 0, pm.HalfNormal("sd"), shape=(20_000, 1)), observed=y)
     tracemalloc.start()
-    result = fit(model, var_names=["beta", "group_sd"])
+    result = fit(model, var_names=["sd"], draws=4000)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 20_000 * 4000 * 8
-    assert flat(result, "group_sd").mean() < 0.1
+    assert peak < 20_000 * 16_000 * 8 / 4
+    assert flat(result, "sd").mean() == pytest.approx(0.7, abs=0.015)
 
 
 def test_two_very_large_crossed_factors_are_refused():
