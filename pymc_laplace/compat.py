@@ -62,3 +62,8 @@ def own_log_density(rv: Any, value: Any) -> Any:
     Unlike `pm.logp`, this raises NotImplementedError instead of deriving one from the graph.
     """
     return _logprob(rv.owner.op, (value,), *rv.owner.inputs)
+
+
+def numba_function(inputs: list[Any], outputs: list[Any]) -> Any:
+    """Compile a graph with no shared variables, and return it without PyTensor's slow wrapper."""
+    return pytensor.function(inputs, outputs, mode="NUMBA").vm.jit_fn

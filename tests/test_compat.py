@@ -1,6 +1,5 @@
 """What the package assumes of PyMC and PyTensor, beyond their documented behaviour."""
 
-
 import numpy as np
 import pymc as pm
 import pytensor

@@ -285,3 +285,17 @@ def test_only_log_concave_models_are_proved_so(name):
         likelihood(X @ pm.Normal("beta", shape=2))
     graph = ModelGraph(model, np.random.default_rng(0))
     assert make_problem(graph, integrate=True, insist=False).log_concave == expected
+
+
+def test_long_data_are_explored_on_a_subsample_and_keep_both_modes():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60_000, 1))
+    y = rng.standard_t(5, 60_000) + 2 * x[:, 0]
+    with pm.Model() as mirrored:
+        pm.StudentT("y", nu=5, mu=x @ pm.Normal("root", 0.2, 1, shape=1) ** 2, observed=y)
+    share = special.expit(2 * 0.2 * np.sqrt(2))
+    assert (flat(fit(mirrored, draws=250), "root") > 0).mean() == pytest.approx(share, abs=0.04)
+    with pm.Model() as single:
+        mean = x @ pm.Normal("slope", shape=1)
+        pm.StudentT("y", nu=5, mu=mean, sigma=pm.HalfNormal("sd"), observed=y)
+    assert fit(single).fit.attrs["method"] == "normal"

@@ -42,10 +42,11 @@ def _summing(targets: np.ndarray, sources: np.ndarray, values: Any, shape: tuple
 
 
 def _designs(density: GraphDensity, moves: np.ndarray) -> tuple[Any, list[list[int]]]:
-    """Return the matrix from all the heads to every row of each column of W that the block moves."""
+    """Return, for each column of W that the block moves, the matrix from the heads to its rows."""
     parts, columns, offset = [], [], 0
     for total in density.sums.values():
-        arrays, entries = total.function.prepare(total.arrays), {}
+        arrays = total.function.prepare(total.arrays)
+        entries: dict[int, Any] = {}
         for piece in total.function.pieces:
             if moves[offset : offset + piece.length * piece.width].any():
                 design = np.ones((total.rows, 1)) if piece.design is None else arrays[piece.design]

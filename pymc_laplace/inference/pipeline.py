@@ -150,11 +150,11 @@ def _stages(
             )
         exact = partial(weigh, outer, partial(proposals.exact_lift, outer, request.rng), budget)
         # Chains would be slow to enter the places where it does not hold, and would not show it.
-        is_due = variance < settings.NEARBY and is_few and not holds
+        is_due = variance < settings.NEARBY and is_few
         is_quick = variance < settings.LIMIT and outer.cost.of(count) < max(
             2 * settings.QUICK, chains_cost
         )
-        if is_due or is_quick or not (is_simple or problem.only_scales):
+        if ((is_due or is_quick) and not holds) or not (is_simple or problem.only_scales):
             yield exact()
             exact = None
 

@@ -86,13 +86,12 @@ def explore(
 ) -> Survey | NoMode:
     """Search on from a first mode, for as long as new ones turn up.
 
-    `prior` holds draws, of which the leading ones have the log densities `values` under the
-    density's subsample. `polish` climbs from a point to its mode. A `NoMode` is returned if a
-    point higher than any mode leads to none.
+    `prior` holds draws, of which the leading ones have the log densities `values`. `polish` climbs
+    from a point to its mode. A `NoMode` is returned if a point as high as any mode leads to none.
     """
     low, high = np.quantile(prior, [0.001, 0.999], axis=1, keepdims=True)
     survey = Survey([first], limits=(2 * low - high, 2 * high - low))
-    rough = Restricted(density.subsampled(), survey.bounds)
+    bounded = Restricted(density, survey.bounds)
     # Peaks among the draws find narrow basins. The others are unselected, and find broad ones.
     best = _peaks(prior / (high - low), values)[: 2 * effort.climbs // 3]
     queue = np.r_[best, np.setdiff1d(np.arange(prior.shape[1]), best)]
@@ -111,21 +110,15 @@ def explore(
         if effort.climbs:
             # Its images under a change of sign, about the prior's centre and about zero.
             starts.append(np.stack([2 * centre - base.point, -base.point], axis=1))
-        # A subsample's log density is off by about this much everywhere.
-        level = (
-            0
-            if rough.density is density
-            else rough.log_density(base.point[:, None])[0] - base.value
-        )
-        starts.append(_scan(rough, base, base.value + level, ranges, seen, heights))
-        ends, tops = _climb(rough, base, np.hstack(starts), survey, seen, heights)
+        starts.append(_scan(bounded, base, ranges, seen, heights))
+        ends, tops = _climb(bounded, base, np.hstack(starts), survey, seen, heights)
         if not (effort.climbs or search):
             highest = np.argsort(-values)[:2]
             ends, tops = np.hstack([ends, prior[:, highest]]), np.r_[tops, values[highest]]
         survey.points += seen
-        survey.values += [height - level for height in heights]
+        survey.values += heights
         seen, heights = [], []
-        if failure := _add_modes(density, survey, ends, tops - level, polish):
+        if failure := _add_modes(density, survey, ends, tops, polish):
             return failure
         is_new = not {*map(id, survey.modes)} <= {*map(id, modes)}
         fruitless = 0 if is_new else fruitless + 1
@@ -152,7 +145,7 @@ def _peaks(points: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _scan(
-    density: Density, mode: Mode, top: float, ranges: np.ndarray, seen: list, heights: list
+    density: Density, mode: Mode, ranges: np.ndarray, seen: list, heights: list
 ) -> np.ndarray:
     """Move each coordinate across its prior's range and beyond, and return the local peaks."""
     size = len(ranges)
@@ -161,7 +154,7 @@ def _scan(
     for axes in np.array_split(np.arange(size), 1 + lines.size * size // settings.IN_MEMORY):
         points = np.tile(mode.point[:, None, None], (1, len(axes), lines.shape[1]))
         points[axes, np.arange(len(axes))] = lines[axes]
-        moved, values = lines[axes] != mode.point[axes, None], np.full(points.shape[1:], top)
+        moved, values = lines[axes] != mode.point[axes, None], np.full(points.shape[1:], mode.value)
         values[moved] = valid(density.log_density(points[:, moved]))
         padded = np.pad(values, ((0, 0), (1, 1)), constant_values=-np.inf)
         is_peak = (values > padded[:, :-2]) & (values >= padded[:, 2:]) & moved
@@ -209,7 +202,7 @@ def _add_modes(
         if not tops[index] > best - settings.DEEPEST - density.size or repeats > settings.REPEATS:
             break
         is_higher = tops[index] > best + 1
-        if not is_higher and _joined(density.subsampled(), survey.found, point):
+        if not is_higher and _joined(density, survey.found, point):
             continue
         mode = polish(point)
         if isinstance(mode, NoMode):

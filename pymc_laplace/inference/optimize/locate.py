@@ -1,5 +1,7 @@
 """Find the modes of a problem: of its density or, if it has a block, of the marginal."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -64,7 +66,7 @@ def locate(problem: Problem, request: Request) -> Located | NoMode:
     is_auto, rng = request.approximation == "auto", request.rng
     joint = outer = problem.density
     if problem.log_concave and not problem.block:
-        mode = _polish(problem, joint, np.inf, is_auto, problem.start)
+        mode = _polish(problem, joint, problem.start, reach=np.inf, is_auto=is_auto)
         if isinstance(mode, Mode):
             return Located(joint, joint, Survey([mode]), np.empty((joint.size, 0)))
         if mode.reason != "start":
@@ -88,8 +90,8 @@ def locate(problem: Problem, request: Request) -> Located | NoMode:
     # A marginal is slow to evaluate far out, where a long Newton step would take it.
     reach = np.where(unknown.all(axis=1), np.inf, 1.5 * spread) if problem.block else np.inf
 
-    def polish(point: np.ndarray, known: Mode | None = None) -> Mode | NoMode:
-        return _polish(problem, outer, reach, is_auto, point, known)
+    def polish(point: np.ndarray) -> Mode | NoMode:
+        return _polish(problem, outer, point, reach=reach, is_auto=is_auto)
 
     effort = _effort(problem, outer) if is_auto else Effort(0, 0, 0)
 
@@ -125,7 +127,12 @@ def locate(problem: Problem, request: Request) -> Located | NoMode:
         if rows.any():
             prior[rows, ::2] = (mode.point[:, None] + scatter)[rows, ::2]
             values = score(prior)
-        survey = explore(outer, mode, prior, effort, partial(polish, known=mode), values)
+        survey = _explore_part(
+            outer,
+            mode,
+            partial(_polish, problem, reach=reach, is_auto=True),
+            partial(explore, prior=prior, effort=effort, values=values),
+        )
     if isinstance(survey, Survey) and is_auto:
         survey = _endless(problem, survey, first) or survey
     if isinstance(survey, NoMode):
@@ -135,13 +142,35 @@ def locate(problem: Problem, request: Request) -> Located | NoMode:
     return Located(joint, outer, survey, prior, is_unimodal)
 
 
+def _explore_part(
+    density: Density, mode: Mode, polish: Callable, search: Callable
+) -> Survey | NoMode:
+    """Search a subsample of long data, and bring what turns up there back to all the rows."""
+    part = density.subsampled()
+    twin = mode if part is density else polish(part, mode.point)
+    if isinstance(twin, NoMode):
+        part, twin = density, mode  # as when only the subsample is separated
+    survey = search(part, twin, polish=partial(polish, part, known=twin))
+    if part is density:
+        return survey
+    if isinstance(survey, NoMode):
+        return search(density, mode, polish=partial(polish, density, known=mode))
+    points, found = survey.outliers()[:, : settings.CLIMBS], [mode]
+    for other in (polish(density, m.point, known=mode) for m in survey.found if m is not twin):
+        if isinstance(other, Mode) and min(m.distance(other.point[:, None])[0] for m in found) > 1:
+            found.append(other)
+    values = [valid(density.log_density(points))] if points.size else []
+    return replace(survey, found=found, points=[points], values=values)
+
+
 def _polish(
     problem: Problem,
     outer: Density,
-    reach: Any,
-    is_auto: bool,
     start: np.ndarray,
     known: Mode | None = None,
+    *,
+    reach: Any,
+    is_auto: bool,
 ) -> Mode | NoMode:
     """Climb to a mode. For "auto", the highest point will do, unless it may be improper."""
     if isinstance(outer, Marginal):
