@@ -134,7 +134,7 @@ def locate(problem: Problem, request: Request) -> Located | NoMode:
             partial(explore, prior=prior, effort=effort, values=values),
         )
     if isinstance(survey, Survey) and is_auto:
-        survey = _endless(problem, survey, first) or survey
+        survey = _endless(problem, outer, survey, first) or survey
     if isinstance(survey, NoMode):
         return _whole(survey, first)
     is_checked = is_auto and isinstance(outer, Marginal) and not problem.log_concave
@@ -210,14 +210,23 @@ def _whole(failure: NoMode, first: int) -> NoMode:
     return failure._replace(blame=np.r_[np.zeros(first), failure.blame])
 
 
-def _endless(problem: Problem, survey: Survey, first: int) -> NoMode | None:
+def _endless(problem: Problem, outer: Density, survey: Survey, first: int) -> NoMode | None:
     """Report a density that stays high without end, along coordinates with a flat prior."""
     flat, mode = [i - first for i in problem.improper if i >= first], survey.modes[0]
     points, _ = survey.visited(settings.NEGLIGIBLE)
     far = np.zeros(len(mode.point))
     far[flat] = (np.abs(points - mode.point[:, None])[flat]).max(axis=1) / mode.precision.sd[flat]
-    is_endless = far.max() > settings.ENDLESS and survey.distance(points).max() > settings.ENDLESS
-    return NoMode("unbounded", far, mode.point) if is_endless else None
+    if far.max() > settings.ENDLESS and survey.distance(points).max() > settings.ENDLESS:
+        return NoMode("unbounded", far, mode.point)
+    # Far from the origin, arithmetic may give out (NaN, not -inf) before the density falls.
+    steps = np.linspace(0, settings.TAIL_DISTANCE, outer.cost.affords(settings.INSTANT, 4, 24))
+    for axis in np.compress(np.abs(mode.point[flat]) > settings.TAIL_DISTANCE, flat):
+        line = np.tile(mode.point[:, None], len(steps))
+        line[axis] += np.sign(mode.point[axis]) * mode.precision.sd[axis] * steps
+        values = outer.log_density(line)
+        if (np.isnan(values[1:]) & (values[:-1] > mode.value - settings.NEGLIGIBLE)).any():
+            return NoMode("unbounded", 1.0 * (np.arange(outer.size) == axis), mode.point)
+    return None
 
 
 def _wrap_angles(density: Density, angles: list[int], centre: np.ndarray) -> Density:
