@@ -160,6 +160,10 @@ def remeasure(
         for vectors in (gradients + bent, bent)
     )
     error = residual.mean(axis=1, keepdims=True)
-    stretch = ((residual - error) * offsets).mean(axis=1) / 2
+    stretches = np.add(*np.hsplit((residual - error) * offsets, 2)) / 4
+    # The largest of n estimates is √(2 log n) standard errors too large; a few of those are margin.
+    chance = max(0, np.sqrt(2 * np.log(len(stretches))) - settings.SIGNIFICANT)
+    noise = stretches.std(axis=1) / np.sqrt(stretches.shape[1])
+    stretch = np.abs(stretches.mean(axis=1)) - chance * noise
     together = worst_direction(np.add(*np.hsplit(gradients, 2)) / 2)
-    return gradients.mean(axis=1), np.abs(error).max(), together, np.abs(stretch).max()
+    return gradients.mean(axis=1), np.abs(error).max(), together, stretch.max()
