@@ -3,7 +3,7 @@ quadrature. A fit's score is its worst error over its limit: 0.1 sd in a mean, 1
 0.25 sd in a 5% or 95% point, or what 1,000 exact draws would give if that is more. A score above 1
 is outside the limits. A fit that raises any error or is stopped counts as refused. The held-out
 families were first run after the inference had been written. Seed `s` of a family is the generator
-`np.random.default_rng([1000 + s, len(name)])`.
+`np.random.default_rng([2000 + s, len(name)])`.
 """
 
 import logging
@@ -40,7 +40,7 @@ class Trial:
 
 def trial(name, seed, options):
     logging.disable(logging.WARNING)
-    model, exact = EVERY[name](np.random.default_rng([1000 + seed, len(name)]))
+    model, exact = EVERY[name](np.random.default_rng([2000 + seed, len(name)]))
     try:
         with options.deadline():
             _, fit = measure.timed(lambda: default_fit(model, cores=1))
