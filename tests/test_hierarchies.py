@@ -210,7 +210,10 @@ def test_the_transport_is_an_exact_change_of_variables(body):
     jacobian = (transform.apply(z + steps) - transform.apply(z - steps)) / 2e-4
     expected = np.linalg.slogdet(jacobian)[1]
     np.testing.assert_allclose(transform.forward(z).log_jacobian, expected, atol=1e-5)
-    slope = (density.log_density(z + steps) - density.log_density(z - steps)) / 2e-4
+    near, far = (
+        density.log_density(z + s) - density.log_density(z - s) for s in (10 * steps, 20 * steps)
+    )
+    slope = (8 * near - far) / 12e-3  # to fourth order, for a penalty on a sum is stiff
     np.testing.assert_allclose(density.gradient(z)[1][:, 0], slope, atol=1e-5)
 
 

@@ -6,6 +6,8 @@ import sys
 FIRST_FIT = """
 import sys
 import pymc
+import xarray
+xarray.Dataset(coords={"draw": [0]})  # older versions load Dask here
 before = set(sys.modules)
 import pymc_laplace as pml
 pml.laplace_fit(pml.logistic_model([53, 57, 63, 70, 70, 75], [1, 1, 0, 1, 0, 0]), quiet=True)
