@@ -191,6 +191,13 @@ def spatial(sd):
     pm.Poisson("y", pt.exp(pm.Normal("level") + areas), observed=rng.poisson(rng.gamma(3, 3, 130)))
 
 
+def test_an_intercept_stays_out_of_the_block_of_a_field_with_no_level_of_its_own():
+    with pm.Model() as model:
+        spatial(pm.HalfNormal("sd", 3, shape=2))
+    marginal = marginal_of(model)
+    assert (marginal.block.size, marginal.size) == (260, 3)
+
+
 def dense_field(sd):
     x = np.linspace(0, 6, 150)
     kernel = sd[0] ** 2 * pm.gp.cov.Matern32(1, 1 + sd[1])
@@ -204,7 +211,9 @@ def test_the_transport_is_an_exact_change_of_variables(body):
     with pm.Model() as model:
         body(pm.HalfNormal("sd", 3, shape=2))
     marginal = marginal_of(model)
-    transform = Transport(marginal, newton(marginal, np.zeros(2), 1e-3, 2)).whitening(True)
+    transform = Transport(marginal, newton(marginal, np.zeros(marginal.size), 1e-3, 2)).whitening(
+        True
+    )
     size, density = marginal.joint.size, TransformedDensity(marginal.joint, transform)
     z, steps = np.random.default_rng(0).normal(size=(size, 1)), 1e-4 * np.eye(size)
     jacobian = (transform.apply(z + steps) - transform.apply(z - steps)) / 2e-4

@@ -108,6 +108,13 @@ class _Flow:
                     waiting.append(client)
         return True
 
+    def is_intercept(self, rv: Any, size: int) -> bool:
+        """Tell whether a variable is one number that is only added to others."""
+        clients = self.clients[rv]
+        while clients and all(op_name(client) == "DimShuffle" for client in clients):
+            clients = [user for client in clients for user in self.clients[client]]
+        return size == 1 and all(op_name(client) in ("Add", "Sub") for client in clients)
+
     def _has_data(self, variable: Any) -> bool:
         leaves = (v for v in ancestors([variable], blockers=self.free) if v.owner is None)
         return any(size != 1 for leaf in leaves for size in getattr(leaf.type, "shape", ()))
@@ -156,6 +163,10 @@ def find_hierarchy(
     coefficients = [rv for rv in sizes if rv in others and reach[rv][0] & predictors]
     outer = [rv for rv in sizes if rv not in effects + coefficients]
     only_scales = all(rv not in signed and flow.is_scale(rv, predictors) for rv in outer)
+    if any(map(is_improper, effects)):
+        # Such a field's level trades against an intercept, and only a penalty on its sum holds the
+        # two apart. In one block they would leave the sparse part of the curvature nearly singular.
+        coefficients = [rv for rv in coefficients if not flow.is_intercept(rv, sizes[rv])]
     standardised = [rv for rv in found if _can_standardise(model, rv)]
     return Hierarchy(effects, coefficients, standardised, only_scales)
 
