@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import fft, sparse, special
+from scipy import fft, signal, sparse, special
 
 NEIGHBOUR_CORRELATION = 0.7
 
@@ -24,12 +24,11 @@ def outcomes(rng, eta, link="logit"):
 
 def dense(rows, columns, link="logit", classes=2, seed=1):
     rng = np.random.default_rng(seed)
-    lags = np.abs(np.subtract.outer(np.arange(columns), np.arange(columns)))
-    factor = np.linalg.cholesky(NEIGHBOUR_CORRELATION**lags)
-    X = rng.standard_normal((rows, columns))
-    # In place, so that X is held once.
+    X, innovation = rng.standard_normal((rows, columns)), np.sqrt(1 - NEIGHBOUR_CORRELATION**2)
+    X[:, 0] /= innovation
+    # An AR(1) along each row, in place so that X is held once.
     for block in np.array_split(X, 1 + rows // 10_000):
-        block[:] = block @ factor.T
+        block[:] = signal.lfilter([innovation], [1, -NEIGHBOUR_CORRELATION], block)
     return X, outcomes(rng, X @ coefficients(columns, classes), link)
 
 
